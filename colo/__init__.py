@@ -1,0 +1,1 @@
+"""colo: train any PyTorch model on any mesh, and get the numbers that one device would get."""
