@@ -1,0 +1,2 @@
+_target_: colo.optim.Constant
+warmup_steps: 0
