@@ -1,0 +1,78 @@
+"""Every private or version-dependent PyTorch API that the engine relies on, behind a stable name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# torch 2.13 renamed these two.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def subclasses_disabled() -> AbstractContextManager[Any]:
+    """Within this context a tensor subclass's ``__torch_function__`` is not called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def subclasses_enabled() -> bool:
+    return torch._C._is_torch_function_enabled()
+
+
+def in_backward() -> bool:
+    """Whether autograd is running, as it is during a recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_autograd_number() -> int:
+    """Autograd numbers its nodes as it makes them, and runs the highest first."""
+    return torch.autograd._get_sequence_nr()
+
+
+def autograd_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A counter that each in-place change raises."""
+    return tensor._version
+
+
+def local_tensor(distributed: Any) -> torch.Tensor:
+    """A DTensor's own shard, outside autograd."""
+    return distributed._local_tensor.detach()
+
+
+def scales_in_kernel(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer reads ``grad_scale`` and ``found_inf``, as torch's fused ones do."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def cpu_has_bf16() -> bool:
+    found = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return bool(found.get("bf16") or torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def world_timeout() -> Any:
+    """The default group's timeout, which torch does not pass on to new groups."""
+    world: Any = dist.group.WORLD
+    return world._get_backend(world._device_types[0]).options._timeout
+
+
+@contextmanager
+def intercept_autograd_functions(intercept: Callable[..., Any]) -> Iterator[None]:
+    """Route ``SomeFunction.apply(...)``, which ignores ``__torch_function__``, to ``intercept(cls, apply, args)``."""
+    original = torch.autograd.Function.__dict__["apply"]
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return intercept(cls, original.__get__(None, cls), args, kwargs)
+
+    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.autograd.Function.apply = original  # type: ignore[method-assign]

@@ -1,0 +1,79 @@
+"""The precisions that a user chooses between."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from colo import compat
+from colo.precision.stores import Allocate, MasterStore, RoundedStore, SplitStore, Store
+
+
+def is_matrix(owner: nn.Module, shape: Sequence[int]) -> bool:
+    """Whether a weight belongs to a product, a convolution or an embedding, and is no bias, scale or norm."""
+    return sum(size > 1 for size in shape) >= 2 and not type(owner).__name__.endswith("Norm")
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: ClassVar[str]
+    dtype: ClassVar[torch.dtype] = torch.float32  # of the matrices that the model computes with
+    trained_bytes: ClassVar[int] = 4  # for each element of a matrix that is trained
+
+    def store(self, shape: Sequence[int], matrix: bool, trainable: bool, allocate: Allocate) -> Store:
+        return Store(allocate(shape, torch.float32))
+
+    def is_emulated(self, device_type: str) -> bool:
+        """Whether weights are stored in bf16 but multiplied in fp32."""
+        return False
+
+    def autocast(self, device_type: str) -> AbstractContextManager[Any]:
+        native = self.dtype is not torch.float32 and not self.is_emulated(device_type)
+        return torch.autocast(device_type, self.dtype, cache_enabled=False) if native else nullcontext()
+
+
+@dataclass(frozen=True)
+class FP32(Precision):
+    """Everything in fp32."""
+
+    name = "fp32"
+
+
+@dataclass(frozen=True)
+class BF16(Precision):
+    """bf16 matrices with a 16-bit remainder each, so that updates are exact fp32 with no second copy.
+
+    ``native`` forces bf16 products on or off. By default they are used where the hardware has them.
+    """
+
+    native: bool | None = None
+
+    name = "bf16"
+    dtype = torch.bfloat16
+    _trained: ClassVar[type[RoundedStore]] = SplitStore
+
+    def store(self, shape: Sequence[int], matrix: bool, trainable: bool, allocate: Allocate) -> Store:
+        if not matrix:
+            return super().store(shape, matrix, trainable, allocate)
+        return (self._trained if trainable else RoundedStore)(shape, allocate)
+
+    def is_emulated(self, device_type: str) -> bool:
+        if self.native is not None:
+            return not self.native
+        if device_type == "cuda":
+            return torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+        return not compat.cpu_has_bf16()
+
+
+@dataclass(frozen=True)
+class BF16Master(BF16):
+    """bf16 matrices with a separate fp32 master copy."""
+
+    name = "bf16_master"
+    trained_bytes = 6
+    _trained = MasterStore

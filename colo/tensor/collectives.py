@@ -1,0 +1,270 @@
+"""Asynchronous collectives on lists of unevenly split tensors.
+
+Device tensors go through the backend's own collectives, packed into one buffer. CPU tensors go through gloo's sends
+and receives: gloo's small collectives wait about ten times as long, its reduce-scatter is a whole all-reduce, and its
+all-gather copies everything twice.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from colo import compat
+from colo.tensor import groups
+from colo.tensor.mesh import Mesh, world_rank, world_size
+from colo.tensor.spec import Ranges, take
+
+# Below this size a message costs more than a copy, so tensors share one.
+_SMALL_BYTES = 1 << 18
+
+
+def uses_pairs(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+@dataclass(frozen=True)
+class Split:
+    """The indices of one dim that each member of a group holds."""
+
+    dim: int
+    ranges: tuple[Ranges, ...]
+
+    def views(self, whole: Tensor, member: int) -> list[Tensor]:
+        return [whole.narrow(self.dim, start, length) for start, length in self.ranges[member]]
+
+    def runs(self, part: Tensor, member: int) -> list[Tensor]:
+        """A member's own tensor, cut to line up with `views`."""
+        return list(part.split([length for _, length in self.ranges[member]], self.dim))
+
+    def part(self, whole: Tensor, member: int) -> Tensor:
+        return take(whole, self.dim, self.ranges[member])
+
+    def whole_shape(self, part: Tensor) -> list[int]:
+        shape = list(part.shape)
+        shape[self.dim] = sum(length for ranges in self.ranges for _, length in ranges)
+        return shape
+
+    def part_shape(self, whole: Tensor, member: int) -> list[int]:
+        shape = list(whole.shape)
+        shape[self.dim] = sum(length for _, length in self.ranges[member])
+        return shape
+
+
+class Pending:
+    """Communication under way. `wait` gives its results, once."""
+
+    def __init__(self, works: Iterable[Any], finish: Callable[[], list[Tensor]]) -> None:
+        self._works, self._finish = list(works), finish
+
+    def wait(self) -> list[Tensor]:
+        for work in self._works:
+            work.wait()
+        results = self._finish()
+        del self._works, self._finish
+        return results
+
+
+def _pack(tensors: Sequence[Tensor], flat: Tensor | None = None) -> Tensor:
+    flat = tensors[0].new_empty(_numel(tensors)) if flat is None else flat
+    for slot, tensor in zip(_slots(flat, tensors), tensors, strict=True):
+        slot.copy_(tensor)
+    return flat
+
+
+def _unpack(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+    for slot, tensor in zip(_slots(flat, tensors), tensors, strict=True):
+        tensor.copy_(slot)
+
+
+def _slots(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = flat[: _numel(like)].split([tensor.numel() for tensor in like])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
+
+
+def _numel(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def _messages(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Each large tensor alone, then the small ones together. Both ends must agree, so only sizes decide."""
+    small = [tensor for tensor in tensors if 0 < tensor.nbytes < _SMALL_BYTES]
+    return [[tensor] for tensor in tensors if tensor.nbytes >= _SMALL_BYTES] + ([small] if small else [])
+
+
+class Group:
+    """Some ranks, this one among them. The tensors of one call share a dtype and a device."""
+
+    def __init__(self, ranks: tuple[int, ...], mesh: Mesh | None = None) -> None:
+        self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(world_rank())
+        self._mesh = mesh
+        self._others = [member for member in range(self.size) if member != self.index]
+        self._tag = zlib.crc32(repr(ranks).encode()) >> 2
+
+    @classmethod
+    def over(cls, mesh: Mesh, axes: Iterable[int]) -> Group:
+        return cls(mesh.peers(axes), mesh)
+
+    @classmethod
+    def world(cls) -> Group:
+        return cls.over(Mesh((world_size(),)), (0,))
+
+    def all_reduce(self, tensors: Sequence[Tensor]) -> Pending:
+        """Sum contiguous tensors. The inputs are used up, and every member gets the same bits."""
+        if self.size == 1:
+            return Pending((), lambda: list(tensors))
+        if not uses_pairs(tensors[0]):
+            flat = tensors[0].view(-1) if len(tensors) == 1 else _pack(tensors)
+            return Pending([dist.all_reduce(flat, group=self._native(), async_op=True)], lambda: _slots(flat, tensors))
+        if self.size > 2 and sum(tensor.nbytes for tensor in tensors) >= _SMALL_BYTES:
+            return self._all_reduce_in_parts(tensors)
+        copies = {member: [torch.empty_like(tensor) for tensor in tensors] for member in self._others}
+
+        def finish() -> list[Tensor]:
+            # The order of the sum must not depend on who adds, except that two terms commute.
+            terms = [tensors, *copies.values()] if self.size == 2 else [copies.get(m, tensors) for m in range(self.size)]
+            return _sum_into_first(terms)
+
+        return self._swap(dict.fromkeys(self._others, tensors), copies, finish)
+
+    def all_gather(self, parts: Sequence[Tensor], splits: Sequence[Split]) -> Pending:
+        wholes = [part.new_empty(split.whole_shape(part)) for part, split in zip(parts, splits, strict=True)]
+        mine = [run for part, split in zip(parts, splits, strict=True) for run in split.runs(part, self.index)]
+        views = self._views(wholes, splits)
+        if uses_pairs(parts[0]):
+            for view, run in zip(views.pop(self.index), mine, strict=True):
+                view.copy_(run)
+            return self._swap(dict.fromkeys(self._others, mine), views, lambda: wholes)
+        # The collective needs equal parts, so pad to the largest.
+        rows = parts[0].new_empty(self.size, max(map(_numel, views.values())))
+        own = _pack(mine, rows.new_empty(rows.shape[1]))
+
+        def finish() -> list[Tensor]:
+            for member, row in enumerate(rows):
+                _unpack(row, views[member])
+            return wholes
+
+        return Pending([compat.all_gather_single(rows.view(-1), own, group=self._native(), async_op=True)], finish)
+
+    def reduce_scatter(self, wholes: Sequence[Tensor], splits: Sequence[Split]) -> Pending:
+        """Each member's part of the sum, in new tensors."""
+        views = self._views(wholes, splits)
+        pairs = list(zip(wholes, splits, strict=True))
+
+        def empty_parts() -> tuple[list[Tensor], list[Tensor]]:
+            parts = [whole.new_empty(split.part_shape(whole, self.index)) for whole, split in pairs]
+            return parts, [run for part, s in zip(parts, splits, strict=True) for run in s.runs(part, self.index)]
+
+        if uses_pairs(wholes[0]):
+            mine = views.pop(self.index)
+            received = {member: empty_parts() for member in self._others}
+            incoming = {member: runs for member, (_, runs) in received.items()}
+
+            def add() -> list[Tensor]:
+                _sum_into_first([*incoming.values(), mine])
+                return received[self._others[0]][0]
+
+            return self._swap(views, incoming, add)
+        rows = wholes[0].new_zeros(self.size, max(map(_numel, views.values())))
+        for member, row in enumerate(rows):
+            _pack(views[member], row)
+        own, (parts, runs) = rows.new_empty(rows.shape[1]), empty_parts()
+
+        def finish() -> list[Tensor]:
+            _unpack(own, runs)
+            return parts
+
+        return Pending([compat.reduce_scatter_single(own, rows.view(-1), group=self._native(), async_op=True)], finish)
+
+    def all_to_all(self, part: Tensor, joined: Split, cut: Split) -> Tensor:
+        """Turn a part under the split ``joined`` into a part under the split ``cut``, of another dim."""
+        shape = joined.whole_shape(part)
+        shape[cut.dim] = cut.part_shape(part, self.index)[cut.dim]
+        result = part.new_empty(shape)
+        members = range(self.size)
+        outgoing = {m: joined.runs(cut.part(part, m), self.index) for m in members}
+        incoming = {m: joined.views(result, m) for m in members}
+        if uses_pairs(part):
+            for view, run in zip(incoming.pop(self.index), outgoing.pop(self.index), strict=True):
+                view.copy_(run)
+            return self._swap(outgoing, incoming, lambda: [result]).wait()[0]
+        views = [view for m in members for view in incoming[m]]
+        flat, sent = part.new_empty(_numel(views)), _pack([run for m in members for run in outgoing[m]])
+        sizes = [[_numel(side[m]) for m in members] for side in (incoming, outgoing)]
+        dist.all_to_all_single(flat, sent, sizes[0], sizes[1], group=self._native())
+        _unpack(flat, views)
+        return result
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every member's tensor, along a new first dim."""
+        split = Split(0, tuple(((member, 1),) for member in range(self.size)))
+        return tensor[None] if self.size == 1 else self.all_gather([tensor[None]], [split]).wait()[0]
+
+    def broadcast(self, tensor: Tensor, member: int) -> Tensor:
+        """Overwrite ``tensor`` with one member's."""
+        if self.size == 1:
+            return tensor
+        if uses_pairs(tensor):
+            ends = (dict.fromkeys(self._others, (tensor,)), {}) if member == self.index else ({}, {member: [tensor]})
+            return self._swap(*ends, lambda: [tensor]).wait()[0]
+        dense = tensor.contiguous()
+        dist.broadcast(dense, self.ranks[member], group=self._native())
+        return tensor.copy_(dense)
+
+    def _all_reduce_in_parts(self, tensors: Sequence[Tensor]) -> Pending:
+        def chunks(member: int) -> list[Tensor]:
+            return [tensor.view(-1).tensor_split(self.size)[member] for tensor in tensors]
+
+        mine, theirs = chunks(self.index), {member: chunks(member) for member in self._others}
+        received = {member: [torch.empty_like(chunk) for chunk in mine] for member in self._others}
+
+        def finish() -> list[Tensor]:
+            _sum_into_first([mine, *received.values()])
+            return self._swap(dict.fromkeys(self._others, mine), theirs, lambda: list(tensors)).wait()
+
+        return self._swap(theirs, received, finish)
+
+    def _views(self, wholes: Sequence[Tensor], splits: Sequence[Split]) -> dict[int, list[Tensor]]:
+        pairs = list(zip(wholes, splits, strict=True))
+        return {m: [view for whole, split in pairs for view in split.views(whole, m)] for m in range(self.size)}
+
+    def _swap(self, outgoing: dict[int, Any], incoming: dict[int, Any], finish: Callable[[], list[Tensor]]) -> Pending:
+        """Send some tensors to each member and fill others from each."""
+        works, packed, group = [], [], groups.host_group()
+        for member, tensors in incoming.items():
+            for message in _messages(tensors):
+                buffer = message[0]
+                if len(message) > 1 or not buffer.is_contiguous():
+                    buffer = buffer.new_empty(_numel(message))
+                    packed.append((buffer, message))
+                works.append(dist.irecv(buffer, self.ranks[member], group, self._tag))
+        for member, tensors in outgoing.items():
+            for message in _messages(tensors):
+                buffer = message[0].contiguous() if len(message) == 1 else _pack(message)
+                works.append(dist.isend(buffer, self.ranks[member], group, self._tag))
+
+        def unpack() -> list[Tensor]:
+            for buffer, message in packed:
+                _unpack(buffer, message)
+            return finish()
+
+        return Pending(works, unpack)
+
+    def _native(self) -> Any:
+        if groups.process_group(self.ranks) is None:
+            assert self._mesh is not None, "a group that is not on a mesh needs make_groups first"
+            groups.connect(self._mesh)
+        return groups.process_group(self.ranks)
+
+
+def _sum_into_first(terms: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    for term in terms[1:]:
+        for total, tensor in zip(terms[0], term, strict=True):
+            total.add_(tensor)
+    return list(terms[0])
