@@ -1,0 +1,47 @@
+# Each section is a constructor call. Its keys and their defaults are the constructor's own arguments:
+# `python train.py --cfg job` prints them all.
+defaults:
+  - _self_
+  - model: tiny
+  - task: causal_lm
+  - parallel: auto
+  - precision: fp32
+  - pipeline: none
+  - reparam: none
+  - offload: none
+  - optim: adamw
+  - lr_schedule: cosine
+  - cluster: local
+  - logger: wandb
+  - experiment: null
+  - override hydra/help: colo
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+mode: train     # train, plan or check
+mesh: 1x1       # N, AxB or AxBxC; the number of ranks is the product
+device: auto    # auto, cpu or cuda
+seed: 0
+resume: null    # another run's folder
+timeout_s: 600  # how long a rank waits for another before the run fails
+
+data:
+  _target_: colo.data.Data
+
+train:
+  _target_: colo.job.TrainSettings
+  micro_batches: null  # per data rank; null chooses
+  clip_norm: 1.0       # null turns clipping off
+  recompute: false
+  compile: false
+
+checkpoint:
+  _target_: colo.checkpoint.CheckpointSettings
+
+hydra:
+  run:
+    dir: outputs/${start:}
+  sweep:
+    dir: multirun/${start:}
+    subdir: null  # named after the job's config, so that a rerun finds it
+  output_subdir: null  # colo writes .hydra/ once the config is accepted, so a refused one never replaces it
