@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from colo.checkpoint import Checkpoint, CheckpointSettings, Identity, find_resumable
-from colo.engine import make_plan
+from colo.checkpoint import CheckpointSettings
+from colo.checkpoint.folder import Checkpoint
+from colo.checkpoint.resume import Identity, find_resumable
+from colo.engine import Engine, make_plan, prepare
 from colo.errors import ColoError
 from colo.optim import SGD, AdamW, Schedule
 from colo.setup import Setup
@@ -17,6 +20,8 @@ from colo.tracking import WandB
 
 if TYPE_CHECKING:
     from colo.data import Data
+
+logger = logging.getLogger(__name__)
 
 MODES = ("train", "plan", "check")
 
@@ -83,6 +88,14 @@ class Ready:
 
     def build_model(self) -> Any:
         return _build_model(self.job, self.corpus)
+
+    def start_engine(self, built: Any) -> Engine:
+        job = self.job
+        batch = self.corpus.example_batch(job.train.batch_size)
+        engine = prepare(built.module, job.optim, job.setup, example_batch=batch, weights=built.weights, plan=self.plan)
+        for notice in (engine.plan.summary(), *built.notices()):
+            logger.info("%s", notice)
+        return engine
 
 
 def get_ready(job: Job, *, with_plan: bool = True) -> Ready:

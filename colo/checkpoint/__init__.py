@@ -1,0 +1,6 @@
+"""Checkpoints that resume on any layout, and the export of a trained model."""
+
+from colo.checkpoint.checkpointer import CheckpointSettings
+from colo.checkpoint.resume import differing_keys
+
+__all__ = ["CheckpointSettings", "differing_keys"]

@@ -1,0 +1,163 @@
+"""One Weights & Biases run per job. Whatever goes wrong with W&B, training goes on."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from colo.errors import ColoError
+
+logger = logging.getLogger(__name__)
+
+_MODES = ("online", "offline", "disabled")
+_START_TIMEOUT_S = 30
+_FINISH_TIMEOUT_S = 60
+# W&B makes a section of each prefix.
+_SECTIONS = {
+    "train": ("loss", "grad_norm", "lr", "tokens", "epoch"),
+    "speed": ("step_s", "tokens_per_s", "mfu", "bubble"),
+    "memory": ("peak_memory_mib",),
+}
+_NAMES = {key: f"{section}/{key}" for section, keys in _SECTIONS.items() for key in keys}
+
+
+@dataclass(frozen=True)
+class WandB:
+    """The `logger.*` keys. What is None is left to W&B's own environment variables."""
+
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    tags: Sequence[str] = ()
+    mode: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode is not None and self.mode not in _MODES:
+            raise ColoError(f"logger.mode={self.mode} is not known. Use one of: {', '.join(_MODES)}.")
+        # The command line turns logger.name=7 into a number.
+        for key in ("project", "entity", "name", "group"):
+            if getattr(self, key) is not None:
+                object.__setattr__(self, key, str(getattr(self, key)))
+        tags = self.tags if isinstance(self.tags, Sequence) and not isinstance(self.tags, str) else [self.tags]
+        object.__setattr__(self, "tags", tuple(str(tag) for tag in tags if tag is not None))
+        if not all(1 <= len(tag) <= 64 for tag in self.tags):
+            raise ColoError(f"logger.tags={list(self.tags)}: W&B takes tags of 1 to 64 characters. Change the tag.")
+        if forbidden := set(self.project or "") & set("/\\#?%:"):
+            raise ColoError(f"logger.project={self.project}: W&B forbids {' '.join(sorted(forbidden))}. Rename it.")
+
+
+class WandBRun:
+    """Does nothing when `settings` is None. `previous` is the `state` of the run that this one continues."""
+
+    def __init__(self, settings: WandB | None, run_dir: Path, config: dict[str, Any], previous: dict[str, Any]):
+        self.state = previous
+        self._run: Any = None
+        if settings is not None and (settings.mode or os.environ.get("WANDB_MODE")) != "disabled":
+            with self._guard():
+                self._start(settings, run_dir, config)
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self._run is None:
+            return
+        # The step is a metric, because W&B drops rows behind its own counter, and a resumed run goes back.
+        with self._guard():
+            self._run.log({_metric_name(key): value for key, value in row.items()})
+
+    def finish(self, summary: dict[str, Any], pages: dict[str, str], files: list[Path]) -> list[str]:
+        """Returns the lines that tell the user where the run is."""
+        if self._run is None:
+            return []
+        import wandb
+
+        run = self._run
+        with self._guard():
+            folder, url = shlex.quote(str(Path(run.dir).parent)), None if run.offline else run.url
+            for path in files:
+                run.save(str(path), base_path=str(path.parent), policy="now", glob=False)
+            run.log({name: wandb.Html(page, inject=False, data_is_not_path=True) for name, page in pages.items()})
+            run.summary.update(summary)
+            run.finish(exit_code=int(summary["status"] == "failed"))
+            self._run = None
+            if url is None:
+                return [f"View the W&B run:  wandb leet {folder}", f"Upload it:         wandb sync {folder}"]
+            return [f"W&B run: {url}"]
+        return []
+
+    def _start(self, settings: WandB, run_dir: Path, config: dict[str, Any]) -> None:
+        import wandb
+
+        wanted = settings.mode or os.environ.get("WANDB_MODE")
+        if wanted not in ("offline", "dryrun"):
+            try:
+                if wandb.login(prompt=False, verify=False):
+                    self._open(settings, run_dir, config, online=True)
+                    logger.info("W&B run: %s", self._run.url)
+                    return
+                logger.info("W&B is not logged in, so it runs offline. To follow runs live: wandb login")
+            except Exception as error:
+                logger.warning("W&B could not start online (%s), so it runs offline.", error)
+        self._open(settings, run_dir, config, online=False)
+
+    def _open(self, settings: WandB, run_dir: Path, config: dict[str, Any], *, online: bool) -> None:
+        import wandb
+
+        previous = self.state
+        # An offline run cannot be appended to, so each segment is a run of its own, and they share a group.
+        continued = previous.get("id") if online and previous.get("online") else None
+        run_id = continued or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
+        name = settings.name or os.environ.get("WANDB_NAME") or previous.get("name") or run_dir.name
+        group = settings.group or os.environ.get("WANDB_RUN_GROUP") or previous.get("group")
+        group = group or (None if online else f"run-{run_id}")
+        project = settings.project or os.environ.get("WANDB_PROJECT") or previous.get("project") or "colo"
+        entity = settings.entity or previous.get("entity")
+        self._run = wandb.init(
+            project=project,
+            entity=entity,
+            name=name,
+            group=group,
+            tags=list(settings.tags) or None,
+            id=run_id,
+            resume="allow" if continued else None,
+            mode="online" if online else "offline",
+            dir=str(run_dir),
+            config=config,
+            allow_val_change=True,
+            reinit="create_new",
+            settings=wandb.Settings(
+                silent=True, console="off", init_timeout=_START_TIMEOUT_S, finish_timeout=_FINISH_TIMEOUT_S
+            ),
+        )
+        self._run.define_metric("step", hidden=True)
+        for section in (*_SECTIONS, "val"):
+            self._run.define_metric(f"{section}/*", step_metric="step")
+        self.state = {
+            "id": run_id,
+            "online": online,
+            "project": project,
+            "entity": entity,
+            "name": name,
+            "group": group,
+        }
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            logger.warning("W&B failed (%s: %s). The run goes on without it.", type(error).__name__, error)
+            run, self._run = self._run, None
+            if run is not None:
+                with suppress(Exception):
+                    run.finish()
+
+
+def _metric_name(key: str) -> str:
+    return f"val/{key.removeprefix('val_')}" if key.startswith("val_") else _NAMES.get(key, key)
