@@ -1,0 +1,172 @@
+"""Low-rank adaptation."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from colo.errors import ColoError
+from colo.reparam import adapter
+from colo.reparam.base import Reparameterization
+from colo.reparam.derived import Parts
+from colo.reparam.norms import widen
+from colo.reparam.weights import Weight, as_targets, find_weights, is_conv1d, matching, suggest
+
+logger = logging.getLogger(__name__)
+
+
+class LoRA(Reparameterization):
+    """weight = base + (alpha / rank) * b @ a, where only `a` and `b` train and `b` starts at zero.
+
+    Every other parameter is frozen, except in the modules that `heads` names, which train in full. By default those are
+    the layers that a Hugging Face model adds to its base model for a task other than language modelling.
+    """
+
+    _freezes_the_rest = True
+
+    def __init__(
+        self,
+        targets: str | Iterable[str] | None = None,
+        rank: int = 8,
+        alpha: float = 16,
+        heads: str | Iterable[str] | None = None,
+    ) -> None:
+        super().__init__(targets)
+        if type(rank) is not int or rank < 1:
+            raise ColoError(f"reparam.rank is {rank!r}. Use a whole number, 1 or more.")
+        if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
+            raise ColoError(f"reparam.alpha is {alpha!r}. Use a positive number, such as twice the rank.")
+        self.rank = rank
+        self.alpha = alpha
+        self.heads = as_targets(heads, "reparam.heads")
+        self._inputs_first = False
+
+    def make(self, weight: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+        outputs, inputs = weight.shape[::-1] if self._inputs_first else (len(weight), weight.shape[1:].numel())
+        bound = inputs**-0.5  # as nn.Linear and PEFT initialise
+        a = torch.empty(self.rank, inputs, device="cpu").uniform_(-bound, bound, generator=generator)
+        return {"base": weight, "a": a.to(weight), "b": weight.new_zeros(outputs, self.rank)}
+
+    def compute(self, parts: Mapping[str, Tensor]) -> Tensor:
+        base, a, b = parts["base"], widen(parts["a"]), widen(parts["b"]) * (self.alpha / self.rank)
+        update = a.t() @ b.t() if self._inputs_first else b @ a
+        return (base + update.reshape(base.shape)).to(base.dtype)
+
+    @staticmethod
+    def adapter_names(model: nn.Module) -> set[str]:
+        """Return the names of the tensors that `save_adapter` needs: the factors, and what changes outside them."""
+        factors = {f"{weight.name}.{part}" for weight, _ in _adapted(model) for part in "ab"}
+        return factors | set(adapter.whole_tensors(model, _whole_modules(model)).values())
+
+    @staticmethod
+    def save_adapter(
+        folder: str | Path, model: nn.Module, tensors: Mapping[str, Tensor] | None = None, base_model: str | None = None
+    ) -> bool:
+        """Write an adapter that `peft.PeftModel.from_pretrained` loads, or warn and return False if PEFT could not.
+
+        `tensors` holds the whole tensors that `adapter_names` lists. Without it, they are read from the model.
+        """
+        adapted = _adapted(model)
+        if not adapted:
+            raise ColoError("This model has no LoRA weights to save. Apply LoRA to it first.")
+        if name := _beyond_peft(model):
+            logger.warning("No adapter is written, because PEFT cannot express how '%s' is derived.", name)
+            return False
+        if tensors is None:
+            tensors = model.state_dict() | {
+                f"{weight.name}.{part}": getattr(weight.value, part) for weight, _ in adapted for part in "ab"
+            }
+        if missing := sorted(LoRA.adapter_names(model) - set(tensors)):
+            raise ColoError(
+                f"The adapter lacks {len(missing)} tensors, such as '{missing[0]}'. See LoRA.adapter_names."
+            )
+        updates = [
+            adapter.Update(weight, tensors[f"{weight.name}.a"], tensors[f"{weight.name}.b"], lora.alpha)
+            for weight, lora in adapted
+        ]
+        adapter.write(Path(folder), model, updates, _whole_modules(model), tensors, base_model)
+        return True
+
+    def _fitted_to(self, weight: Weight) -> Self:
+        assert isinstance(weight.value, Tensor)
+        if weight.value.ndim < 2:
+            raise ColoError(
+                f"LoRA needs a matrix, but '{weight.name}' has shape {list(weight.value.shape)}. "
+                "Leave it out of reparam.targets; to train it, name its module in reparam.heads."
+            )
+        self._inputs_first = is_conv1d(weight.owners[0].module)
+        return self
+
+    def _spared(self, model: nn.Module, weights: Sequence[Weight]) -> set[str]:
+        heads = self._head_paths(model, weights)
+        return {weight.name for weight in weights if any(_is_inside(owner.name, heads) for owner in weight.owners)}
+
+    def _trains(self, part: str, weight: nn.Parameter) -> bool:
+        return part != "base"
+
+    def _reason_to_skip(self, weight: Weight) -> str | None:
+        reason = super()._reason_to_skip(weight)
+        return reason or (None if adapter.can_express(weight) else "is not in a layer that PEFT adapts")
+
+    def _head_paths(self, model: nn.Module, weights: Sequence[Weight]) -> set[str]:
+        if self.heads is None:
+            return _task_heads(model)
+        paths: set[str] = set()
+        for head in self.heads:
+            if not (found := matching(head, (path for path, _ in model.named_modules(remove_duplicate=False) if path))):
+                raise ColoError(f"reparam.heads has '{head}', which matches no module. {suggest(head, weights)}")
+            paths |= found
+        return paths
+
+
+def _task_heads(model: nn.Module) -> set[str]:
+    base = getattr(model, "base_model", model)
+    language_head = getattr(model, "get_output_embeddings", None)
+    if base is model or language_head is None or language_head() is not None:
+        return set()
+    # A pooler serves only the head, and checkpoints trained on masked words have none.
+    heads = [child for child in model.children() if child is not base] + [getattr(base, "pooler", None)]
+    return {path for path, module in model.named_modules() if any(module is head for head in heads)}
+
+
+def _adapted(model: nn.Module) -> list[tuple[Weight, LoRA]]:
+    return [
+        (weight, weight.value._kind)
+        for weight in find_weights(model)
+        if isinstance(weight.value, Parts) and isinstance(weight.value._kind, LoRA)
+    ]
+
+
+def _whole_modules(model: nn.Module) -> list[str]:
+    """Return the modules that training changes directly: those with a trainable parameter or running statistics."""
+    trained = {
+        id(owner.module)
+        for weight in find_weights(model)
+        if isinstance(weight.value, nn.Parameter) and weight.value.requires_grad
+        for owner in weight.owners
+    }
+    paths: list[str] = []
+    for path, module in model.named_modules():
+        changes = id(module) in trained or getattr(module, "track_running_stats", False)
+        if changes and not _is_inside(path, paths):
+            paths.append(path)
+    return paths
+
+
+def _is_inside(name: str, paths: Iterable[str]) -> bool:
+    return any(not path or name.startswith(f"{path}.") for path in paths)
+
+
+def _beyond_peft(model: nn.Module) -> str | None:
+    """Return a derived weight that an adapter cannot hold. PEFT either adapts a module or replaces it, never both."""
+    whole = _whole_modules(model)
+    for weight in find_weights(model):
+        if isinstance(weight.value, Parts):
+            fits = isinstance(weight.value._kind, LoRA) and adapter.can_express(weight)
+            if not fits or any(_is_inside(owner.name, whole) for owner in weight.owners):
+                return weight.name
+    return None
