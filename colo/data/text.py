@@ -1,0 +1,106 @@
+"""Files as text: compression, encodings, line ends, and plain text in pieces."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from colo.data.rows import MAX_RECORD_CHARS, Row, too_large
+from colo.errors import ColoError
+
+COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+PIECE_CHARS = 2**14
+_LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
+
+
+def suffix_of(path: Path) -> str:
+    """The suffix that names the format: `.csv` for `Rows.CSV.gz`."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in COMPRESSIONS else suffix
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    opener = COMPRESSIONS.get(path.suffix.lower(), open)
+    try:
+        with opener(path, "rb") as stream:
+            yield stream
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise ColoError(f"{path} cannot be read: {error}. Check that it is whole and readable.") from None
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    """The file without its byte-order mark, and with every line end as a line feed."""
+    with open_bytes(path) as stream:
+        marked = json.detect_encoding(stream.read(4))
+        stream.seek(0)
+        encoding = encoding if encoding and marked == "utf-8" else marked
+        text = io.TextIOWrapper(stream, encoding)
+        try:
+            yield text
+        except UnicodeError:
+            stream.seek(0)
+            line = _first_undecodable_line(io.TextIOWrapper(stream, encoding, errors="replace"))
+            raise ColoError(
+                f"{path}, line {line}: this is not {encoding} text. Save the file as UTF-8, "
+                "or name its encoding, such as data.encoding=cp1252."
+            ) from None
+
+
+def _first_undecodable_line(stream: IO[str]) -> int:
+    line = 1
+    while block := stream.read(PIECE_CHARS):
+        before, found, _ = block.partition("\ufffd")
+        line += before.count("\n")
+        if found:
+            break
+    return line
+
+
+def lines_of(stream: IO[str], path: Path) -> Iterator[str]:
+    number = 0
+    while line := stream.readline(MAX_RECORD_CHARS + 2):
+        number += 1
+        if len(line) > MAX_RECORD_CHARS + 1:
+            raise too_large(f"{path}, line {number}")
+        # Files joined with `cat` keep their byte-order marks.
+        yield line.removeprefix("\ufeff")
+
+
+def cut_point(text: str, start: int = 0) -> int:
+    """Where a piece that begins at `start` should end: before a space between words, which no token spans."""
+    stop = start + PIECE_CHARS
+    if stop >= len(text):
+        return len(text)
+    if gap := _LAST_WORD_GAP.match(text, start, stop):
+        return gap.end()
+    line_end = text.rfind("\n", start + 1, stop)
+    return line_end if line_end > 0 else stop
+
+
+def read_plain_text(path: Path, kind: str, encoding: str | None) -> Iterator[Row]:
+    """The file as one document that ends in one line feed."""
+    line, first, held = 1, True, ""
+    with open_text(path, encoding) as stream:
+        while block := stream.read(PIECE_CHARS):
+            held += block
+            if "\0" in block:
+                line += held.partition("\0")[0].count("\n")
+                raise ColoError(
+                    f"{path}, line {line}: a zero byte, so this is not plain text. "
+                    "Give text, JSON Lines, JSON, CSV, TSV or Parquet, under its usual suffix."
+                )
+            while len(held) > 2 * PIECE_CHARS:
+                cut = cut_point(held)
+                yield Row(f"{path}, line {line}", kind, {"text": held[:cut]}, first, last=False)
+                line, first, held = line + held.count("\n", 0, cut), False, held[cut:]
+    if held.strip() or not first:
+        yield Row(f"{path}, line {line}", kind, {"text": held.rstrip("\n") + "\n"}, first)

@@ -1,0 +1,111 @@
+"""A model ready for the engine, with what the trainer needs to know about it."""
+
+import copy
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from colo.data import Corpus
+from colo.data.cache import digest_of
+from colo.models import flops, sampling
+from colo.tasks import Task
+from colo.tasks.base import ModelLimits
+from colo.tasks.chat import PLAIN_TEMPLATE
+
+
+class BuiltModel(ABC):
+    """`module` is in train mode. If its parameters are on meta, `weights(name)` gives each one's starting value.
+
+    Whatever describes the module is worked out here and now, since the engine goes on to change it.
+    """
+
+    def __init__(
+        self, module: nn.Module, weights: Callable[[str], Tensor] | None, task: Task, corpus: Corpus | None
+    ) -> None:
+        self.module, self.weights, self.task, self.corpus = module, weights, task, corpus
+        shapes = {name: list(weight.shape) for name, weight in module.named_parameters()}
+        self._size = sum(weight.numel() for weight in module.parameters())
+        self._fingerprint = {"class": type(module).__name__, "parameters": self._size, "shapes": digest_of(shapes)}
+        self._notices = _micro_batch_notices(module)
+        self._cost = flops.token_cost(module)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Identifies the model for a resumed run."""
+        return json.loads(json.dumps(self._fingerprint, default=str))
+
+    def notices(self) -> list[str]:
+        """What the user should hear before training starts."""
+        return list(self._notices)
+
+    def flops_per_token(self, seq_len: int | None) -> float:
+        """Matrix-product FLOPs of the forward and backward passes, for a token or for an image."""
+        if self.corpus and self.corpus.encoding.image:
+            return flops.per_image(self._rebuild, self.corpus.example_batch(2)) or self._cost.per_token(1)
+        return self._cost.per_token(seq_len or (self.corpus.seq_len if self.corpus else 1))
+
+    def save_assets(self, folder: str | Path) -> None:
+        """Write all of the export but its weights."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._save_config(folder)
+        encoding = self.corpus.encoding if self.corpus else None
+        if encoding and encoding.image:
+            encoding.image.save(folder)
+        if encoding and encoding.tokenizer:
+            tokenizer = copy.deepcopy(encoding.tokenizer.as_transformers())
+            if encoding.kind == "answers" and not tokenizer.chat_template:
+                tokenizer.chat_template = ("{{ bos_token }}" if encoding.tokenizer.prefix else "") + PLAIN_TEMPLATE
+            if self.task.metrics and tokenizer.pad_token_id is None:
+                tokenizer.pad_token = tokenizer.convert_ids_to_tokens(encoding.pad_id)
+            tokenizer.save_pretrained(folder)
+
+    def sample(self, export_folder: str | Path, seed: int) -> str | None:
+        """Text from the exported model, made on this process's CPU; None where there is no way to make any."""
+        if self.corpus is None or not sampling.is_possible(self.task, self.corpus, self._size):
+            return None
+        return self._sample(Path(export_folder), self.corpus, seed)
+
+    @abstractmethod
+    def _rebuild(self) -> nn.Module: ...
+
+    @abstractmethod
+    def _save_config(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def _sample(self, folder: Path, corpus: Corpus, seed: int) -> str | None: ...
+
+
+class ModelSource(ABC):
+    """Where a model comes from. It is cheap to make and to pickle, and builds the model on each rank."""
+
+    @property
+    def tokenizer_source(self) -> str | None:
+        """Where the model's own tokenizer files are, if it has any."""
+        return None
+
+    @abstractmethod
+    def limits(self) -> ModelLimits: ...
+
+    @abstractmethod
+    def build(self, task: Task, corpus: Corpus | None, seed: int) -> BuiltModel: ...
+
+
+def _micro_batch_notices(module: nn.Module) -> list[str]:
+    notices = []
+    depends = "so results depend on the mesh and on train.micro_batches."
+    if count := sum(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in module.modules()):
+        notices.append(f"The model has {count} batch norm layers. Their statistics are a micro-batch's, {depends}")
+    config = getattr(module, "config", None)
+    if getattr(config, "output_router_logits", False):
+        notices.append(f"The router's auxiliary loss is worked out on each micro-batch, {depends}")
+    elif hasattr(config, "output_router_logits"):
+        notices.append(
+            "The router's auxiliary loss is off, so nothing balances the experts. With "
+            f"+model.config.output_router_logits=true it is worked out on each micro-batch, {depends}"
+        )
+    return notices

@@ -1,0 +1,142 @@
+"""A checkpoint's tensors, read one at a time from safetensors or PyTorch files, sharded or not."""
+
+import json
+import logging
+import math
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor
+
+from colo.errors import ColoError
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth", ".ckpt"}
+_MAX_HEADER_BYTES = 10**8
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int | None = None
+
+
+def find_weight_files(folder: Path) -> list[Path]:
+    """The files that `from_pretrained` would read; none for a folder with no weights."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            try:
+                return [folder / shard for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+            except (ValueError, KeyError) as error:
+                raise _damaged(index, error) from None
+    for path in sorted(folder.iterdir()):
+        if path.suffix in _WEIGHT_SUFFIXES and path.name != "training_args.bin":
+            raise ColoError(
+                f"{folder} holds {path.name}, but no model.safetensors or pytorch_model.bin, and no index of shards. "
+                "Save the model with save_pretrained, or set model.pretrained=false to start from random weights."
+            )
+    return []
+
+
+def _damaged(path: Path, reason: object) -> ColoError:
+    return ColoError(
+        f"{path} is missing or damaged ({str(reason)[:200]}). Fetch it again; in a git clone, run `git lfs pull`."
+    )
+
+
+class WeightFiles:
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
+        self.entries: dict[str, _Entry] = {}
+        for path in paths:
+            try:
+                self.entries |= _index_safetensors(path) if path.suffix == ".safetensors" else _index_pickle(path)
+            except (OSError, ValueError, KeyError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                raise _damaged(path, error) from None
+
+    def describe(self, key: str) -> Tensor:
+        return torch.empty(self.entries[key].shape, device="meta")
+
+    def read(self, key: str) -> Tensor:
+        """A tensor that owns its memory, in fp32 if it is floating point."""
+        entry = self.entries[key]
+        dtype = torch.float32 if entry.dtype.is_floating_point else entry.dtype
+        if entry.offset is None:
+            return _load_pickle(entry.path)[key].to(dtype, copy=True)
+        # safetensors' own reader maps the whole file, which counts against a rank's RSS and its memory limit.
+        tensor = torch.empty(entry.shape, dtype=entry.dtype)
+        with entry.path.open("rb") as stream:
+            stream.seek(entry.offset)
+            if tensor.numel() and stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise _damaged(entry.path, f"it ends inside {key}")
+        return tensor.to(dtype)
+
+    def digest(self) -> str:
+        """Tells checkpoints apart by samples from all over their files, without reading them through."""
+        digest = xxhash.xxh3_64()
+        for path in self.paths:
+            size = path.stat().st_size
+            with path.open("rb") as stream:
+                for offset in range(0, size, max(4096, size // 256)):
+                    stream.seek(offset)
+                    digest.update(stream.read(4096))
+        return digest.hexdigest()
+
+
+def _index_safetensors(path: Path) -> dict[str, _Entry]:
+    size = path.stat().st_size
+    with path.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        if length > min(size, _MAX_HEADER_BYTES):
+            raise ValueError("it has no safetensors header")
+        header = json.loads(stream.read(length))
+    header.pop("__metadata__", None)
+    entries = {}
+    for key, info in header.items():
+        if info["dtype"] not in _DTYPES:
+            raise ColoError(f"{path} holds {key} as {info['dtype']}, which is quantized. Use an unquantized model.")
+        dtype, (start, stop) = _DTYPES[info["dtype"]], info["data_offsets"]
+        if 8 + length + stop > size or stop - start != math.prod(info["shape"]) * dtype.itemsize:
+            raise ValueError(f"{key} does not fit in its {size:,} bytes")
+        entries[key] = _Entry(path, tuple(info["shape"]), dtype, 8 + length + start)
+    return entries
+
+
+def _load_pickle(path: Path) -> dict[str, Tensor]:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+def _index_pickle(path: Path) -> dict[str, _Entry]:
+    tensors = _load_pickle(path)
+    if not zipfile.is_zipfile(path):
+        logger.warning(
+            "%s is in the format of PyTorch 1.5 and earlier, which has to be read whole for each tensor. "
+            "Load it and call save_pretrained once to make that quick.",
+            path,
+        )
+    return {
+        key: _Entry(path, tuple(tensor.shape), tensor.dtype)
+        for key, tensor in tensors.items()
+        if isinstance(tensor, Tensor)
+    }

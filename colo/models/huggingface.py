@@ -1,0 +1,164 @@
+"""Any Hugging Face model, by hub id or folder."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from colo.data import Corpus
+from colo.data.tokenizer import has_tokenizer_files
+from colo.errors import ColoError
+from colo.models.built import BuiltModel, ModelSource
+from colo.models.files import WeightFiles, find_weight_files
+from colo.models.transformer import BuiltTransformer
+from colo.tasks import Task
+from colo.tasks.base import ModelLimits
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.codes", "*.tiktoken"]
+_WEIGHT_FILES = (["model.safetensors", "model-*.safetensors", "model.safetensors-*"], ["pytorch_model*.bin"])
+
+
+@dataclass(frozen=True)
+class HuggingFace(ModelSource):
+    """`config` overrides values of config.json. Without `pretrained`, or without weight files, it starts at random."""
+
+    name: str
+    revision: str | None = None
+    pretrained: bool = True
+    trust_remote_code: bool = False
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def _is_local(self) -> bool:
+        return Path(self.name).expanduser().exists()
+
+    @cached_property
+    def _folder(self) -> Path:
+        """Once found, this travels to the ranks with the object, so that they need not ask the hub."""
+        path = Path(self.name).expanduser()
+        if path.is_file():
+            raise ColoError(f"model.name={self.name} is a file. Give the folder that holds config.json.")
+        if not self._is_local:
+            if self.name.startswith((".", "/", "~")) or len(path.parts) > 2:
+                raise ColoError(f"model.name={self.name} is no folder (looking from {Path.cwd()}). Check the path.")
+            path = self._download(_SMALL_FILES + ["*.py"] * self.trust_remote_code, self.revision)
+        if not (path / "config.json").is_file():
+            raise ColoError(f"model.name={self.name} has no config.json. Give a model that save_pretrained wrote.")
+        return path.absolute()
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        try:
+            with disable_progress_bars():
+                folder = snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        except Exception as error:  # The hub's client lets its HTTP library's errors through.
+            raise ColoError(
+                f"model.name={self.name} is no folder in {Path.cwd()}, and cannot be fetched from the hub "
+                f"({' '.join(str(error).split())[:200]}). Check the name and the network; for a gated model, "
+                "run `hf auth login`."
+            ) from None
+        return Path(folder)
+
+    @cached_property
+    def _weight_paths(self) -> list[Path]:
+        if self._is_local:
+            return find_weight_files(self._folder)
+        logger.info("Fetching the weights of %s, unless they are cached.", self.name)
+        for patterns in _WEIGHT_FILES:
+            # A snapshot's folder is named after its commit, so the weights are those of the config already read.
+            self._download(patterns, self._folder.name)
+            if any(path for pattern in patterns for path in self._folder.glob(pattern)):
+                return find_weight_files(self._folder)
+        raise ColoError(
+            f"{self.name} has no safetensors or PyTorch weights on the hub. Choose another model, or set "
+            "model.pretrained=false to start from random weights."
+        )
+
+    def _load_config(self) -> Any:
+        from transformers import AutoConfig
+
+        try:
+            config = AutoConfig.from_pretrained(self._folder, trust_remote_code=self.trust_remote_code)
+            if self.config:
+                _check_keys(config, self.config, "model.config")
+                config = AutoConfig.from_pretrained(
+                    self._folder, trust_remote_code=self.trust_remote_code, **_merged(config, self.config)
+                )
+        except ColoError:
+            raise
+        except Exception as error:  # Configs are checked by huggingface_hub, whose errors derive from Exception.
+            if "trust_remote_code" in str(error):
+                raise ColoError(
+                    f"{self.name} needs code of its own to run. Read that code, and if you trust it, add "
+                    "model.trust_remote_code=true."
+                ) from None
+            reason = " ".join(str(error).split())[:300]
+            raise ColoError(f"The config of {self.name} cannot be used: {reason}") from None
+        if getattr(config, "quantization_config", None):
+            raise ColoError(f"{self.name} is quantized, and cannot be trained. Use the model that it was made from.")
+        return config
+
+    @property
+    def tokenizer_source(self) -> str | None:
+        return str(self._folder) if has_tokenizer_files(self._folder) else None
+
+    def limits(self) -> ModelLimits:
+        config = self._load_config()
+        text, vision = config.get_text_config(), getattr(config, "vision_config", None) or config
+        positions = getattr(text, "max_position_embeddings", None)
+        size = getattr(vision, "image_size", None)
+        names = tuple(str(name) for _, name in sorted((config.id2label or {}).items()))
+        heads = ("SequenceClassification", "ImageClassification")
+        classifies = any(name.endswith(heads) for name in config.architectures or ())
+        declares = classifies or (not config.architectures and names != ("LABEL_0", "LABEL_1"))
+        return ModelLimits(
+            vocab_size=getattr(text, "vocab_size", None),
+            max_positions=positions if positions and positions > 0 else None,
+            can_extrapolate=bool(getattr(text, "rope_parameters", None)),
+            pad_id=getattr(text, "pad_token_id", None),
+            label_names=names if declares and len(names) > 1 else None,
+            image_size=(size, size) if isinstance(size, int) else size and (size[0], size[1]),
+            channels=getattr(vision, "num_channels", 3),
+            image_processor=str(self._folder) if (self._folder / "preprocessor_config.json").is_file() else None,
+            trust_remote_code=self.trust_remote_code,
+        )
+
+    def build(self, task: Task, corpus: Corpus | None, seed: int) -> BuiltModel:
+        config = self._load_config()
+        # Planning without data needs only shapes, so it downloads no weights.
+        shapes_only = self.pretrained and corpus is None and not self._is_local
+        paths = self._weight_paths if self.pretrained and not shapes_only else []
+        files = WeightFiles(paths) if paths else None
+        built = BuiltTransformer(config, task, corpus, seed, files, self._folder, self.trust_remote_code)
+        if shapes_only:
+            built.weights = None
+        elif self.pretrained and not paths:
+            logger.info("%s holds no weights, so they are initialised from seed=%d.", self.name, seed)
+        return built
+
+
+def _check_keys(config: Any, changes: Mapping[str, Any], prefix: str) -> None:
+    from difflib import get_close_matches
+
+    for key, value in changes.items():
+        if not hasattr(config, key):
+            close = get_close_matches(key, list(config.to_dict()), n=3, cutoff=0.5)
+            hint = f"Did you mean {' or '.join(close)}?" if close else "See the model's config.json."
+            raise ColoError(f"{prefix}.{key} is not a setting of a {config.model_type} model. {hint}")
+        if key in config.sub_configs and isinstance(value, Mapping):
+            _check_keys(getattr(config, key), value, f"{prefix}.{key}")
+
+
+def _merged(config: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A change to one entry of a dict, such as `rope_parameters`, keeps the others."""
+    merged = {}
+    for key, value in changes.items():
+        current = getattr(config, key)
+        merged[key] = {**current, **value} if isinstance(current, dict) and isinstance(value, Mapping) else value
+    return merged

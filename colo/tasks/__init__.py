@@ -1,0 +1,17 @@
+"""What a model is trained to do: the rows that each task reads, and the batches that it makes."""
+
+from colo.tasks.base import Task
+from colo.tasks.classification import ImageClassification, TextClassification
+from colo.tasks.language import CausalLM, MaskedLM, Seq2Seq
+from colo.tasks.loading import example_batch, load_corpus
+
+__all__ = [
+    "CausalLM",
+    "ImageClassification",
+    "MaskedLM",
+    "Seq2Seq",
+    "Task",
+    "TextClassification",
+    "example_batch",
+    "load_corpus",
+]

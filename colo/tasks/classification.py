@@ -1,0 +1,127 @@
+"""Classification of texts and of images."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from colo.data.cache import Arrays
+from colo.data.corpus import Encoding
+from colo.data.images import ImageFormat, open_image
+from colo.data.rows import Form, Row
+from colo.errors import ColoError
+from colo.tasks import encode
+from colo.tasks.base import Batch, ModelLimits, Tally, Task, tokenizer_of
+from colo.tasks.labels import read_label
+
+_USUAL_IMAGE_SIDE = 224
+
+
+def _count_correct(output: Any, batch: Batch) -> dict[str, Tensor]:
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    if logits is None:
+        return {}
+    return {"accuracy": (logits.argmax(-1) == batch["labels"]).sum()}
+
+
+@dataclass(frozen=True)
+class TextClassification(Task):
+    """One class for a text, or for a pair of texts."""
+
+    name = "text_classification"
+    metrics = staticmethod(_count_correct)
+    forms = (
+        Form("texts", ("text", "label"), ("text_pair",), {"label": ("labels",)}),
+        Form("ids", ("input_ids", "label"), ("attention_mask",), {"label": ("labels",)}),
+    )
+
+    def encode(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
+        paired = None
+        for batch in encode.batched(rows):
+            for row, (inputs, cut) in zip(batch, self._inputs(batch, encoding), strict=True):
+                paired = "text_pair" in row.values if paired is None else paired
+                if paired != ("text_pair" in row.values):
+                    raise row.error("some rows have a 'text_pair' and some do not. Give it to all or to none.")
+                label = read_label(row, tally)
+                if cut:
+                    tally.note("truncated", row)
+                if not len(inputs["input_ids"]):
+                    tally.note("empty", row)
+                    continue
+                yield {name: np.array(ids, np.int32) for name, ids in inputs.items()} | {"labels": label}
+
+    def _inputs(self, rows: list[Row], encoding: Encoding) -> Iterator[tuple[Mapping[str, Any], bool]]:
+        limit = encoding.seq_len
+        if encoding.kind == "ids":
+            for row in rows:
+                ids = encode.read_ids(row, "input_ids", encoding)
+                ids = ids[encode.unpadded(row, len(ids))]
+                yield {"input_ids": ids[:limit]}, len(ids) > limit
+            return
+        tokenizer = tokenizer_of(encoding)
+        for row, ids in zip(rows, encode.encode_texts(rows, "text", encoding), strict=True):
+            if "text_pair" in row.values:
+                first, second = (encode.head(row, role, encoding) for role in ("text", "text_pair"))
+                yield tokenizer.encode_pair(first, second, limit)
+            else:
+                whole, cut = encode.enclose_within(ids, tokenizer.prefix, tokenizer.suffix, limit)
+                yield {"input_ids": whole if ids.size else []}, cut
+
+    def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> Batch:
+        batch = super().collate(rows, encoding, seeds)
+        return batch | {"labels": batch["labels"].squeeze(1)}
+
+    def blank_row(self, encoding: Encoding) -> Arrays:
+        return {**super().blank_row(encoding), "labels": np.zeros(1, np.int64)}
+
+
+@dataclass(frozen=True)
+class ImageClassification(Task):
+    """One class for an image. `image_size` replaces the model's image processor with a plain resize to a square."""
+
+    image_size: int | None = None
+
+    name = "image_classification"
+    metrics = staticmethod(_count_correct)
+    forms = (Form("image", ("image", "label"), (), {"image": ("img", "file_name"), "label": ("labels",)}),)
+
+    def __post_init__(self) -> None:
+        if self.image_size is not None and self.image_size < 1:
+            raise ColoError(f"task.image_size={self.image_size} is not a size. Give a side in pixels, such as 224.")
+
+    def image_format(self, limits: ModelLimits, first: Row | None) -> ImageFormat:
+        if limits.channels not in (1, 3):
+            raise ColoError(f"The model takes {limits.channels} channels, but images are read as 1 (grey) or 3 (RGB).")
+        if self.image_size:
+            return ImageFormat.plain(limits.channels, self.image_size, self.image_size)
+        if limits.image_processor:
+            return ImageFormat.of_processor(limits.image_processor, limits.channels)
+        if limits.image_size:
+            return ImageFormat.plain(limits.channels, *limits.image_size)
+        size = open_image(first, limits.channels).size if first else None
+        width, height = size if size and max(size) <= _USUAL_IMAGE_SIDE else (_USUAL_IMAGE_SIDE,) * 2
+        return ImageFormat.plain(limits.channels, height, width)
+
+    def encode(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
+        image = _format_of(encoding)
+        for row in rows:
+            yield {"pixel_values": image.to_levels(open_image(row, image.shape[0])), "labels": read_label(row, tally)}
+
+    def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> Batch:
+        pixels = _format_of(encoding).to_pixel_values(np.stack([row["pixel_values"] for row in rows]))
+        labels = [int(row["labels"][0]) for row in rows]
+        return {"pixel_values": torch.from_numpy(pixels), "labels": torch.tensor(labels)}
+
+    def blank_row(self, encoding: Encoding) -> Arrays:
+        return {"pixel_values": np.zeros(_format_of(encoding).shape, np.uint8), "labels": np.zeros(1, np.int64)}
+
+    def count_tokens(self, batch: Batch) -> int:
+        return len(batch["labels"])
+
+
+def _format_of(encoding: Encoding) -> ImageFormat:
+    assert encoding.image is not None, "an image task's encoding has an image format"
+    return encoding.image

@@ -1,0 +1,1 @@
+_target_: ???  # a callable that returns an nn.Module; other keys are its arguments

@@ -1,0 +1,2 @@
+_target_: colo.models.HuggingFace
+name: ???  # a hub id or a folder
