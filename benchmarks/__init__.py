@@ -1,0 +1,1 @@
+"""Measure colo beside its peers. See README.md in this folder."""

@@ -1,0 +1,140 @@
+"""Run a function on fresh ranks.
+
+Ranks are forked from a parent that has imported what all contenders share and has run no tensor operation. That saves
+ten seconds a run, and leaves each contender its own allocator, threads and peak memory.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+import torch.distributed.fsdp
+import transformers.models.auto.modeling_auto
+import transformers.models.llama.modeling_llama  # noqa: F401
+
+T = TypeVar("T")
+
+
+class Failed(Exception):
+    """A run gave no result. The message is the first cause."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_on_ranks(
+    function: Callable[[], T],
+    ranks: int,
+    device: str,
+    log: Path,
+    timeout_s: float,
+    threads: int | None = None,
+    grouped: bool = True,
+) -> list[T]:
+    """Return each rank's result. The ranks share the cores equally, and what they print goes to `log`."""
+    context = multiprocessing.get_context("fork")
+    deadline = time.monotonic() + timeout_s
+    threads = threads or max(cores() // ranks, 1)
+    processes, pending, results = [], {}, {}
+    sys.stdout.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in range(ranks):
+                reader, writer = context.Pipe(duplex=False)
+                arguments = (
+                    function,
+                    rank,
+                    ranks,
+                    threads,
+                    device,
+                    Path(folder) / "store" if grouped else None,
+                    log,
+                    writer,
+                )
+                processes.append(context.Process(target=_rank_main, args=arguments))
+                processes[-1].start()
+                writer.close()
+                pending[reader] = rank
+            while pending:
+                ready: list[Any] = wait(list(pending), max(deadline - time.monotonic(), 0))
+                if not ready:
+                    raise Failed(f"no result within {timeout_s:g} s")
+                for reader in ready:
+                    rank = pending.pop(reader)
+                    results[rank] = _receive(reader, processes[rank], rank)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    return [results[rank] for rank in range(ranks)]
+
+
+def _receive(reader: Connection, process: Any, rank: int) -> Any:
+    try:
+        error, result = reader.recv()
+    except EOFError:
+        process.join()
+        code = process.exitcode
+        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        raise Failed(f"rank {rank} {cause}") from None
+    if error:
+        raise Failed(error)
+    return result
+
+
+def _rank_main(
+    function: Callable[[], Any],
+    rank: int,
+    ranks: int,
+    threads: int,
+    device: str,
+    store: Path | None,
+    log: Path,
+    writer: Connection,
+) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    # Launchers' variables, which the peers read. Nothing listens on the port: ranks meet through the file.
+    environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks} if store else {}
+    environment |= {"OMP_NUM_THREADS": threads, "MASTER_PORT": 20000 + os.getppid() % 20000}
+    os.environ.update({name: str(value) for name, value in environment.items()}, MASTER_ADDR="127.0.0.1")
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+    try:
+        torch.set_num_threads(threads)
+        if device == "cuda":
+            torch.cuda.set_device(rank)
+        if store:
+            backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks)
+        message = None, function()
+    except Exception as error:
+        traceback.print_exc()
+        message = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", None
+    sys.stdout.flush()
+    sys.stderr.flush()
+    writer.send(message)
+    # Leaving now would break connections that another rank may still be reading from.
+    threading.Event().wait()
+
+
+def _exit_with_parent() -> None:
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

@@ -1,0 +1,112 @@
+"""What every contender trains: a model's shape, its initial weights, and a stream of batches."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+LEARNING_RATE = 3e-4
+WEIGHT_DECAY = 0.01
+CLIP_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    config: dict[str, Any]
+    batch_size: int
+    seq_len: int
+
+    @property
+    def tokens(self) -> int:
+        return self.batch_size * self.seq_len
+
+    def __str__(self) -> str:
+        return f"{self.name}, batch {self.batch_size} x {self.seq_len}"
+
+    def model_config(self) -> Any:
+        config = transformers.AutoConfig.for_model(**self.config | {"use_cache": False})
+        # With dropout, no two contenders would learn the same thing.
+        config.update({key: 0.0 for key, value in vars(config).items() if "drop" in key and isinstance(value, float)})
+        return config
+
+    def empty_model(self) -> Any:
+        """The model with its parameters on meta and real buffers."""
+
+        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+            return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+            model = transformers.AutoModelForCausalLM.from_config(self.model_config(), dtype=torch.float32)
+        return model.train()
+
+    def model(self) -> Any:
+        model = self.empty_model()
+        for name, parameter in model.named_parameters():
+            torch.utils.swap_tensors(parameter, nn.Parameter(initial_weight(name, parameter.shape)))
+        return model
+
+    def batch(self, step: int) -> dict[str, Tensor]:
+        """Tokens whose frequencies fall off as words' do, so that there is something to learn."""
+        uniform = torch.rand(self.batch_size, self.seq_len, generator=torch.Generator().manual_seed(step))
+        ids = (self.config["vocab_size"] ** uniform).long() - 1
+        return {"input_ids": ids, "labels": ids.clone()}
+
+    def flops_per_step(self) -> float:
+        """Forward and backward through each matrix, and through the causal half of attention."""
+        config = self.model_config()
+        layers = [module for module in self.empty_model().modules() if not isinstance(module, nn.Embedding)]
+        matrices = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False) if p.ndim > 1)
+        return 6.0 * self.tokens * (matrices + config.num_hidden_layers * self.seq_len * config.hidden_size)
+
+
+def initial_weight(name: str, shape: torch.Size) -> Tensor:
+    if len(shape) < 2:
+        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+    return torch.empty(shape).normal_(std=0.02, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+
+
+def _llama(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, tied: bool) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "tie_word_embeddings": tied,
+    }
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("tiny", _llama(256, 64, 128, 2, 4, 2, tied=True), 8, 32),
+        Workload("llama-deep", _llama(16384, 384, 1024, 6, 6, 2, tied=True), 8, 256),
+        Workload("llama-wide", _llama(4096, 1024, 2816, 4, 16, 4, tied=False), 2, 64),
+        Workload("smollm2", _llama(49152, 576, 1536, 30, 9, 3, tied=True), 2, 256),
+        Workload("smollm2-long", _llama(49152, 576, 1536, 30, 9, 3, tied=True), 16, 2048),
+        Workload("llama-1b", _llama(128256, 2048, 8192, 16, 32, 8, tied=True), 8, 1024),
+    )
+}
+DEFAULTS = {"cpu": ["llama-deep", "llama-wide", "smollm2"], "cuda": ["smollm2-long", "llama-1b"]}
+
+
+def find(name: str) -> Workload:
+    """Return a workload by its name, or make one from a folder that holds a causal language model's config.json."""
+    if name in WORKLOADS:
+        return WORKLOADS[name]
+    try:
+        config = json.loads((Path(name) / "config.json").read_text())
+        workload = Workload(Path(name).resolve().name, config, 8, 256)
+        return Workload(workload.name, config | {"vocab_size": workload.model_config().vocab_size}, 8, 256)
+    except (OSError, ValueError, TypeError) as error:
+        raise SystemExit(
+            f"'{name}' is neither a workload ({', '.join(WORKLOADS)}) nor a folder with a usable config.json: {error}"
+        ) from None
