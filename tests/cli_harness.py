@@ -126,7 +126,7 @@ def _server():
 
 
 def _serve():
-    import colo.cli  # noqa: F401
+    import colo.cli.command  # noqa: F401
     from colo.launch.processes import preload
 
     preload("wandb", "transformers.models.llama.modeling_llama")

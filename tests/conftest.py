@@ -10,6 +10,7 @@ for _name in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[_name]
 os.environ.update(
     COLO_CACHE_DIR=f"{_HOME}/colo",
+    XDG_CACHE_HOME=_HOME,
     HF_HOME=f"{_HOME}/huggingface",
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",

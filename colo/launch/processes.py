@@ -1,0 +1,249 @@
+"""Child processes that live and die together.
+
+Without a GPU they are forked from this process, which has already imported what they need: eight ranks then start in a
+fraction of the time and memory that spawning takes. That is safe because this process computes nothing itself.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import importlib
+import math
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import psutil
+import torch
+
+from colo.errors import ColoError
+
+Abort = Callable[[BaseException], NoReturn]  # ends a child with this error, from any of its threads
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SHARED_IMPORTS = ("torch._dynamo", "transformers.modeling_utils", "transformers.modeling_layers")
+_PEERS_GRACE_S = 2.0
+_FIRST_GRACE_S = 6.0  # rank 0 has a summary to write and a W&B run to close
+
+
+class Stopped(BaseException):
+    """A signal ended the job. Like KeyboardInterrupt it is no Exception, so that it ends a sweep too."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.exit_code = 128 + number
+
+
+class Crashed(Exception):
+    """A child failed for a reason that is not known to be the user's. The message holds its traceback."""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    time: float  # monotonic, so comparable between the processes of one host
+    message: str
+    kind: type[Exception] = Crashed
+
+
+def preload(*more: str) -> None:
+    """Imports what every child needs, so that they share one copy."""
+    import_for_children(*_SHARED_IMPORTS, *more)
+
+
+def import_for_children(*modules: str) -> None:
+    if _start_method() == "fork":
+        with long_lived_objects():
+            for name in modules:
+                importlib.import_module(name)
+
+
+@contextlib.contextmanager
+def long_lived_objects() -> Iterator[None]:
+    """Imports make millions of objects and no garbage. Collecting them wastes time, and unshares a fork's pages."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def run_in_children(
+    work: Callable[[int, Abort], Any], names: Sequence[str], meanwhile: Callable[[], None] = lambda: None
+) -> Any:
+    """Calls `work(index, abort)` in one process for each name, and returns the first one's result.
+
+    If any fails, ends them all and raises the earliest cause. SIGTERM and Ctrl-C are passed on, and raise `Stopped`.
+    """
+    children = _Children(names)
+    previous = {number: signal.signal(number, children.on_signal) for number in _SIGNALS}
+    try:
+        children.start(work)
+        meanwhile()
+        children.wait(math.inf, until_failure=True)
+        if children.failures:
+            children.wait(_PEERS_GRACE_S)
+            children.kill(range(1, len(names)))
+            children.wait(_FIRST_GRACE_S)
+    finally:
+        children.kill(range(len(names)))
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return children.outcome()
+
+
+class _Children:
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self.live: dict[int, tuple[Any, Connection]] = {}
+        self.results: dict[int, Any] = {}
+        self.failures: dict[int, _Failure] = {}
+        self.signal: int | None = None
+        self.signal_time = math.inf
+        self.cut_short = False
+
+    def start(self, work: Callable[[int, Abort], Any]) -> None:
+        context: Any = multiprocessing.get_context(_start_method())
+        # A child must not run this process's handlers before it has set its own.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        try:
+            for index, name in enumerate(self.names):
+                reader, writer = context.Pipe(duplex=False)
+                process = context.Process(target=_child, args=(work, index, writer, os.getpid()), name=name)
+                process.start()
+                writer.close()
+                self.live[index] = process, reader
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+    def on_signal(self, number: int, _: Any) -> None:
+        insists = number == signal.SIGINT and time.monotonic() > self.signal_time + 1
+        self.cut_short |= insists
+        if self.signal is None:
+            self.signal, self.signal_time = number, time.monotonic()
+        # Never SIGINT: the terminal has sent them one already, and a second means "do not save".
+        for process, _reader in list(self.live.values()):
+            process.kill() if insists else process.terminate()
+
+    def wait(self, seconds: float, until_failure: bool = False) -> None:
+        deadline = time.monotonic() + seconds
+        while self.live and time.monotonic() < deadline and not (until_failure and self.failures):
+            readers = [reader for _, reader in self.live.values() if not reader.closed]
+            sentinels = [process.sentinel for process, _ in self.live.values()]
+            # A grandchild can hold both open, hence the timeout.
+            multiprocessing.connection.wait(readers + sentinels, timeout=0.2)
+            for index in list(self.live):
+                self._collect(index)
+
+    def kill(self, indices: range) -> None:
+        for index in [index for index in indices if index in self.live]:
+            process, reader = self.live.pop(index)
+            descendants = []
+            with contextlib.suppress(psutil.Error):
+                descendants = psutil.Process(process.pid).children(recursive=True)
+            for each in [process, *descendants]:
+                with contextlib.suppress(psutil.Error):
+                    each.kill()
+            process.join()
+            reader.close()
+
+    def outcome(self) -> Any:
+        if self.signal is not None and (self.cut_short or not self.failures):
+            raise Stopped(self.signal)
+        if not self.failures:
+            return self.results[0]
+        # The others fail only because this one did.
+        index, first = min(self.failures.items(), key=lambda item: item[1].time)
+        agreed = sum(each.message == first.message for each in self.failures.values()) == len(self.names)
+        if first.kind is Crashed:
+            error: Exception = Crashed(f"{self.names[index]} {first.message}")
+        else:
+            error = ColoError(first.message if agreed else f"on {self.names[index]}: {first.message}")
+        if self.signal is not None:
+            raise Stopped(self.signal) from error
+        raise error
+
+    def _collect(self, index: int) -> None:
+        process, reader = self.live[index]
+        code = process.exitcode
+        if not reader.closed and reader.poll():
+            with contextlib.suppress(EOFError, OSError), reader:
+                report = pickle.loads(reader.recv_bytes())
+                (self.failures if isinstance(report, _Failure) else self.results)[index] = report
+        if code is None:
+            return
+        del self.live[index]
+        reader.close()
+        if index not in self.results and index not in self.failures:
+            # Before the trainer has anything to save, the forwarded signal simply ends it.
+            self.cut_short |= self.signal is not None and code == -signal.SIGTERM
+            self.failures[index] = _Failure(-math.inf, _describe_exit(code))
+
+
+def _child(work: Callable[[int, Abort], Any], index: int, writer: Connection, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    if _start_method() == "fork":
+        atexit._clear()  # they are the parent's
+    reporting = threading.Lock()
+
+    def leave(report: bytes, code: int) -> NoReturn:
+        reporting.acquire()
+        # Sent while this rank's connections are still open, so it precedes the errors of the ranks that lose them.
+        with contextlib.suppress(OSError):
+            writer.send_bytes(report)
+            sys.stdout.flush()
+        if threading.current_thread() is threading.main_thread():
+            atexit._run_exitfuncs()
+        # An orderly exit would wait for threads that are stuck in a collective.
+        os._exit(code)
+
+    def abort(error: BaseException) -> NoReturn:
+        leave(pickle.dumps(_describe_error(error)), 1)
+
+    try:
+        # Not the connection's own pickler, which would move tensors to shared memory that ends with this process.
+        result = pickle.dumps(work(index, abort))
+    except BaseException as error:
+        abort(error)
+    leave(result, 0)
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _describe_error(error: BaseException) -> _Failure:
+    now = time.monotonic()
+    if isinstance(error, ColoError):
+        return _Failure(now, str(error), ColoError)
+    headline = f"{type(error).__name__}: {error}".splitlines()[0]
+    return _Failure(now, f"failed with {headline}\n\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code} before it had finished."
+    hint = " The usual cause is that the host ran out of memory." if code == -signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
+
+
+def _start_method() -> str:
+    # CUDA does not survive a fork, and a library may have touched it on import. Nor do macOS's system libraries.
+    return "fork" if sys.platform == "linux" and torch.cuda.device_count() == 0 else "spawn"

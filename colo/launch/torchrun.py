@@ -1,0 +1,128 @@
+"""Joins the ranks that torchrun started, on one host or several."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from colo.errors import ColoError
+from colo.job import Job, get_ready, show_plan
+from colo.launch.rank import claim, require_devices, run_rank, threads_per_rank, unless_interrupted
+
+T = TypeVar("T")
+
+_POLL_S = 0.05
+_SHARED_FOLDER_PATIENCE_S = 60.0  # NFS may take that long to show another host's file
+_PREPARATION_LIMIT = timedelta(days=1)  # tokenizing has no natural bound, and torchrun notices a rank that dies
+
+
+def started_by_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def may_restart() -> bool:
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+
+
+class World:
+    """The ranks of one attempt at a job. Creating it, and each method, is collective."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        store, self.rank, self.size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s + 30)))
+        self.store = dist.PrefixStore(agree_on_attempt(store, self.rank, self.size, timeout_s + 30), store)
+
+    def from_first(self, name: str, value: T) -> T:
+        """Rank 0's value."""
+        if self.rank == 0:
+            self.store.set(name, pickle.dumps(value))  # type: ignore[arg-type]
+        return pickle.loads(self.store.get(name))
+
+    def run(self, job: Job, on_ready: Callable[[], None]) -> dict[str, Any]:
+        if job.mode == "plan":
+            return show_plan(job) if self.rank == 0 else {}
+        if job.setup.mesh.size != self.size:
+            raise ColoError(
+                f"mesh={job.setup.mesh} has {job.setup.mesh.size} ranks, but torchrun started {self.size}. "
+                f"Use a mesh whose axes multiply to {self.size}, or change --nnodes or --nproc-per-node."
+            )
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        require_devices(job, local_ranks)
+        torch.set_num_threads(threads_per_rank(local_ranks))
+        with claim(job.run_dir) if self.rank == 0 else contextlib.nullcontext():
+            self._require_shared_folder(job)
+            ready = get_ready(job, with_plan=False)
+            self._barrier("ready")
+            if self.rank == 0:
+                on_ready()
+            return unless_interrupted(run_rank(ready, self.store, self.timeout_s, self._abort))
+
+    def _require_shared_folder(self, job: Job) -> None:
+        """Otherwise each host would write its part of a checkpoint where the others cannot read it."""
+        marker = job.run_dir / f".shared-{secrets.token_hex(8)}"
+        with contextlib.ExitStack() as cleanup:
+            if self.rank == 0:
+                marker.touch()
+                cleanup.callback(marker.unlink, missing_ok=True)
+            marker = self.from_first("marker", marker)
+            deadline = time.monotonic() + min(self.timeout_s, _SHARED_FOLDER_PATIENCE_S)
+            while job.checkpoint.enabled and not marker.exists():
+                if time.monotonic() > deadline:
+                    raise ColoError(
+                        f"Rank {self.rank} on {socket.gethostname()} cannot see rank 0's folder {job.run_dir}. "
+                        "Put hydra.run.dir on a file system that all hosts share, or set checkpoint.enabled=false."
+                    )
+                time.sleep(_POLL_S)
+            self._barrier("folder")
+
+    def _barrier(self, name: str) -> None:
+        if self.store.add(f"{name}/count", 1) == self.size:
+            self.store.set(f"{name}/all", "")
+        self.store.wait([f"{name}/all"], _PREPARATION_LIMIT)
+
+    def _abort(self, error: BaseException) -> NoReturn:
+        print(f"Error on rank {self.rank}: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:
+    """A key prefix that all ranks share and no earlier attempt has used.
+
+    The store outlives a restart, so without one a rank would dial the address that its peer had last time. The
+    restart count will not do, since a replaced host counts from 0. Instead each rank posts a fresh token, and rank 0
+    answers every token that it finds, stale or not, until all ranks have turned up under its own.
+    """
+    token = secrets.token_hex(8)
+    deadline = time.monotonic() + timeout_s
+    if rank > 0:
+        store.set(f"colo/hello/{rank}", token)
+        while not store.check([f"colo/welcome/{token}"]):
+            _wait_for([0], deadline, timeout_s)
+        prefix = store.get(f"colo/welcome/{token}").decode()
+        store.set(f"{prefix}/here/{rank}", "")
+        return prefix
+    prefix, absent = f"colo/{token}", list(range(1, size))
+    while absent := [other for other in absent if not store.check([f"{prefix}/here/{other}"])]:
+        for other in absent:
+            if store.check([f"colo/hello/{other}"]):
+                store.set(f"colo/welcome/{store.get(f'colo/hello/{other}').decode()}", prefix)
+        _wait_for(absent, deadline, timeout_s)
+    return prefix
+
+
+def _wait_for(ranks: list[int], deadline: float, timeout_s: float) -> None:
+    if time.monotonic() > deadline:
+        names = ", ".join(f"rank {rank}" for rank in ranks[:8])
+        raise ColoError(f"Timed out after {timeout_s:g} s: {names} never joined. See its log, or raise timeout_s.")
+    time.sleep(_POLL_S)
