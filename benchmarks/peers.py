@@ -62,8 +62,11 @@ def megatron(run: Run, device: torch.device) -> Step:
     parallelize_module(model, init_device_mesh(device.type, (run.ranks,)), plan, src_data_rank=None)
     if tied:
         model.lm_head.weight = model.model.embed_tokens.weight
-    for block in _blocks(model) if run.compile else ():
-        block.compile()
+    if run.compile:
+        # A compiled block gives no usable gradient for an input whose all-reduce is still in flight.
+        model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output.clone())
+        for block in _blocks(model):
+            block.compile()
     # Fused and foreach kernels take DTensors or plain tensors, never a mixture.
     groups = [[p for p in model.parameters() if isinstance(p, DTensor) == split] for split in (True, False)]
     optimizer = _adamw([{"params": group} for group in groups])

@@ -122,7 +122,7 @@ def _rank_main(
         if store:
             backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks)
-        message = None, function()
+        message: tuple[str | None, Any] = None, function()
     except Exception as error:
         traceback.print_exc()
         message = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", None

@@ -88,7 +88,7 @@ class Measurement:
 
 def train(run: Run, make_step: Callable[[Run, torch.device], Step]) -> RankRecord:
     """Set a contender up on this rank and time its steps."""
-    device = torch.device(run.device, dist.get_rank() if run.device == "cuda" else None)
+    device = torch.device(f"cuda:{dist.get_rank()}" if run.device == "cuda" else "cpu")
     record = RankRecord()
     with _traced(record, device) if run.trace_tensors else nullcontext(nullcontext) as measured:
         step = make_step(run, device)

@@ -30,7 +30,8 @@ class Workload:
         return f"{self.name}, batch {self.batch_size} x {self.seq_len}"
 
     def model_config(self) -> Any:
-        config = transformers.AutoConfig.for_model(**self.config | {"use_cache": False})
+        config = transformers.AutoConfig.for_model(**self.config)
+        config.use_cache = False
         # With dropout, no two contenders would learn the same thing.
         config.update({key: 0.0 for key, value in vars(config).items() if "drop" in key and isinstance(value, float)})
         return config
@@ -38,7 +39,7 @@ class Workload:
     def empty_model(self) -> Any:
         """The model with its parameters on meta and real buffers."""
 
-        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):

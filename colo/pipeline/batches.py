@@ -152,7 +152,7 @@ def _open(node: Any) -> tuple[list[tuple[Any, Any]], _Rebuild] | None:
     keys = list(node) if isinstance(node, Mapping) else None
     if kind is dict and keys is not None:
         return list(node.items()), lambda values: dict(zip(keys, values, strict=True))
-    if dataclasses.is_dataclass(kind):
+    if hasattr(kind, "__dataclass_fields__"):
         if keys is not None:  # Hugging Face's ModelOutput, whose constructor keeps its items and fields in step
             return list(node.items()), lambda values: kind(**dict(zip(keys, values, strict=True)))
         names = [field.name for field in dataclasses.fields(kind) if hasattr(node, field.name)]
