@@ -29,15 +29,16 @@ def read_batches(batches: Iterable[Any], schema: Any, name: str, columns: Column
     if match is None:
         raise columns.missing(schema.names, name)
     classes = _class_names(schema, schema.names[match.columns["label"]]) if "label" in match.columns else None
-    number = 0
+    useful, number = columns.useful(schema.names), 0
     for batch in batches:
-        for record in batch.to_pylist():
+        for record in batch.select(useful).to_pylist():
             number += 1
             row = columns.row(record, f"{name}, row {number}")
             if any(isinstance(value, str) and len(value) > MAX_RECORD_CHARS for value in row.values.values()):
                 raise too_large(row.where)
             if classes and isinstance(label := row.values.get("label"), int):
                 row.values["label"] = classes[label] if 0 <= label < len(classes) else None
+                row.classes = classes
             yield row
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from colo.errors import ColoError
+from colo.paths import cache_dir
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def digest_of(value: Any) -> str:
 def cache_folder(chosen: str | None) -> Path:
     if chosen:
         return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "colo" / "data"
+    return cache_dir().absolute() / "data"
 
 
 @dataclass

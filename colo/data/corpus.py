@@ -96,7 +96,7 @@ class Corpus:
     @property
     def seq_len(self) -> int:
         """The length of the longest row; 1 for images."""
-        return self.example_batch(1)["input_ids"].shape[1] if "input_ids" in self.train.store.columns else 1
+        return max((rows.shape[1] for rows in self.example_batch(1).values() if rows.ndim == 2), default=1)
 
     @property
     def largest_id(self) -> int:

@@ -98,7 +98,9 @@ class _Document:
                         raise too_large(f"{self.path}, line {self.line}") from None
                     if self._read_more():
                         continue
-                raise _broken(self.path, self.line + self.text.count("\n", self.at, error.pos), error.msg) from None
+                below = self.text.count("\n", self.at, error.pos)
+                within = f", in the record that starts on line {self.line}" if below else ""
+                raise _broken(self.path, self.line + below, error.msg + within) from None
             except (ValueError, RecursionError) as error:
                 raise _broken(self.path, self.line, str(error)) from None
             self._advance(end)
@@ -111,6 +113,11 @@ def _unwrap(value: Any, where: str, columns: Columns) -> Iterator[Row]:
         yield columns.row(value, where)
         return
     row = columns.try_row(value, where)
+    if row and all(isinstance(cells, dict) and all(map(str.isdigit, cells)) for cells in value.values()):
+        # pandas writes each column as an object keyed by row number.
+        for number in next(iter(value.values())):
+            yield columns.row({name: cells.get(number) for name, cells in value.items()}, f"{where}, row {number}")
+        return
     lists = {key: items for key, items in value.items() if isinstance(items, list) and items}
     if row is None:
         tables = {key: items for key, items in lists.items() if isinstance(items[0], dict)}

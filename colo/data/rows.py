@@ -1,6 +1,7 @@
 """Rows, and the matching of a file's column names to the roles that a task needs."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,20 +30,24 @@ class Form:
 
 @dataclass(slots=True)
 class Row:
-    """A record's values by role. A long plain text arrives as several rows, from `first` to `last`."""
+    """A record's values by role. A long plain text arrives as several rows, from `first` to `last`.
+
+    `classes` are the labels' names in order, where the file declares them.
+    """
 
     where: str
     kind: str
     values: dict[str, Any]
     first: bool = True
     last: bool = True
+    classes: list[str] | None = None
 
     def error(self, problem: str) -> ColoError:
         return ColoError(f"{self.where}: {problem}")
 
     def text(self, role: str) -> str:
         value = self.values.get(role)
-        if value is None:
+        if value is None or (isinstance(value, float) and math.isnan(value)):
             return ""
         if isinstance(value, int | float):
             return json.dumps(value)
@@ -106,6 +111,12 @@ class Columns:
                     raise ColoError(f"{where}: the columns {both} could each be the '{role}'. Rename one of them.")
             return Match(form.kind, {role: places[0] for role, places in found.items() if places})
         return None
+
+    def useful(self, names: Sequence[str]) -> list[str]:
+        """Those of the columns that any form could use."""
+        roles = ((form, role) for form in self.forms for role in (*form.required, *form.optional))
+        places = {place for form, role in roles for place in self._candidates(form, role, names)}
+        return [names[place] for place in sorted(places)]
 
     def _candidates(self, form: Form, role: str, names: Sequence[str]) -> list[int]:
         wanted = (self.named[role],) if role in self.named else (role, *form.other_names.get(role, ()))

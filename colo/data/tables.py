@@ -90,14 +90,29 @@ def _find_header(path: Path, columns: Columns, data: Data) -> _Table | None:
             names = _cells(line, delimiter)
             if not (match := columns.match(names, f"{path}, line {number}")):
                 continue
+            if number > 1 and _is_a_record(lines, number - 1, delimiter, match):
+                continue
             if len(names) == 1:
                 return _Table(path, data.encoding, number, names, match, _NO_DELIMITER)
             # A space after the delimiter is layout only if every row has it; otherwise it belongs to the text.
-            below = [text for text in lines[number - 1 :] if delimiter in text and text.strip(delimiter + " \n")]
-            padded = all(text.count(delimiter + " ") >= len(names) - 1 for text in below)
+            whole = [text for text in lines[number - 1 :] if text.count('"') % 2 == 0 and text.strip(delimiter + " \n")]
+            gaps = len(names) - 1
+            padded = all(text.count(delimiter + " ") >= gaps for text in whole if text.count(delimiter) >= gaps)
             header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=padded))
             return _Table(path, data.encoding, number, header, match, delimiter, padded)
     raise _no_header(path, lines, delimiters, columns)
+
+
+def _is_a_record(lines: list[str], index: int, delimiter: str, match: Match) -> bool:
+    """Whether a line that could be the header is just a row in which, say, a `type` column holds "text"."""
+    rows = [[cell.strip() for cell in _cells(line, delimiter)] for line in lines]
+    line = rows[index]
+    if len(line) == 1 or len(rows[index - 1]) != len(line) or not all(rows[index - 1]):
+        return False
+    others = [row for row in rows if len(row) == len(line) and row != line]
+    return any(cell.isdigit() for cell in line) or any(
+        row[i] == line[i] for row in others for i in match.columns.values()
+    )
 
 
 def _no_header(path: Path, lines: list[str], delimiters: str, columns: Columns) -> ColoError:

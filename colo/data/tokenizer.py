@@ -13,6 +13,7 @@ from colo.data.cache import digest_of
 from colo.errors import ColoError
 
 _MASK, _PAD, _EOS = "<|mask|>", "<|pad|>", "<|end|>"
+_OURS = "colo_format_version"
 
 
 class Tokenizer(ABC):
@@ -43,6 +44,10 @@ class Tokenizer(ABC):
     def as_transformers(self) -> Any:
         """The same tokenizer as an object that transformers can save."""
 
+    def encode_targets(self, texts: Sequence[str]) -> tuple[list[np.ndarray], Sequence[int], Sequence[int]]:
+        """A decoder's texts, with their prefix and suffix, all of which may differ from an encoder's."""
+        return self.encode(texts), self.prefix, self.suffix
+
     def encode_pair(self, first: str, second: str, limit: int) -> tuple[dict[str, list[int]], bool]:
         """A classifier's inputs for two texts, and whether they had to be cut."""
         one, two = (ids.tolist() for ids in self.encode([first, second]))
@@ -60,7 +65,7 @@ def _wrap(backend: Any, specials: bool) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     names = {"mask_token": _MASK, "pad_token": _PAD, "eos_token": _EOS} if specials else {}
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **names)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **names, **{_OURS: 1})
 
 
 class Bytes(Tokenizer):
@@ -131,10 +136,13 @@ class Pretrained(Tokenizer):
         self.has_chat_template = bool(loaded.chat_template)
         if self.vocab_size <= len(self.special_ids) + 1:
             raise ColoError(f"The tokenizer in {name} has no vocabulary. Add its files, or set data.tokenizer=bytes.")
-        word = loaded.decode([next(i for i in range(self.vocab_size - 1, -1, -1) if self._is_plain(i))])
-        bare, whole = loaded.encode(word, add_special_tokens=False), loaded.encode(word)
+        self._word = loaded.decode([next(i for i in range(self.vocab_size - 1, -1, -1) if self._is_plain(i))])
+        self.prefix, self.suffix = self._surroundings("text")
+
+    def _surroundings(self, side: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        bare, whole = (self._call(**{side: self._word}, add_special_tokens=add)["input_ids"] for add in (False, True))
         start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
-        self.prefix, self.suffix = tuple(whole[:start]), tuple(whole[start + len(bare) :])
+        return tuple(whole[:start]), tuple(whole[start + len(bare) :])
 
     def _is_plain(self, index: int) -> bool:
         text = self._loaded.decode([index]).strip()
@@ -145,9 +153,13 @@ class Pretrained(Tokenizer):
 
     @cached_property
     def _loaded(self) -> Any:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+        settings = Path(self.name, "tokenizer_config.json")
         try:
+            # For a few families, AutoTokenizer would put the family's own rules in place of exported bytes or chars.
+            if settings.is_file() and _OURS in json.loads(settings.read_bytes()):
+                return PreTrainedTokenizerFast.from_pretrained(self.name)
             return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # The Rust library raises plain Exception.
             raise ColoError(
@@ -167,6 +179,10 @@ class Pretrained(Tokenizer):
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = self._call(list(texts), add_special_tokens=False, return_token_type_ids=False)
         return [np.array(ids, self.dtype) for ids in encoded["input_ids"]]
+
+    def encode_targets(self, texts: Sequence[str]) -> tuple[list[np.ndarray], Sequence[int], Sequence[int]]:
+        encoded = self._call(text_target=list(texts), add_special_tokens=False)
+        return [np.array(ids, np.int32) for ids in encoded["input_ids"]], *self._surroundings("text_target")
 
     def encode_with_spans(self, text: str) -> tuple[np.ndarray, np.ndarray] | None:
         """The ids and each one's (start, stop) in the text, if this tokenizer can tell."""

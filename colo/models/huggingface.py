@@ -1,8 +1,11 @@
 """Any Hugging Face model, by hub id or folder."""
 
 import logging
+import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -50,12 +53,12 @@ class HuggingFace(ModelSource):
             raise ColoError(f"model.name={self.name} has no config.json. Give a model that save_pretrained wrote.")
         return path.absolute()
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
+    def _download(self, patterns: list[str], revision: str | None, progress: bool = False) -> Path:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
         try:
-            with disable_progress_bars():
+            with nullcontext() if progress else disable_progress_bars():
                 folder = snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
             raise ColoError(
@@ -69,10 +72,12 @@ class HuggingFace(ModelSource):
     def _weight_paths(self) -> list[Path]:
         if self._is_local:
             return find_weight_files(self._folder)
-        logger.info("Fetching the weights of %s, unless they are cached.", self.name)
+        fresh = not any(path for patterns in _WEIGHT_FILES for each in patterns for path in self._folder.glob(each))
+        if fresh:
+            logger.info("Downloading the weights of %s.", self.name)
         for patterns in _WEIGHT_FILES:
             # A snapshot's folder is named after its commit, so the weights are those of the config already read.
-            self._download(patterns, self._folder.name)
+            self._download(patterns, self._folder.name, progress=fresh and sys.stderr.isatty())
             if any(path for pattern in patterns for path in self._folder.glob(pattern)):
                 return find_weight_files(self._folder)
         raise ColoError(
@@ -144,8 +149,6 @@ class HuggingFace(ModelSource):
 
 
 def _check_keys(config: Any, changes: Mapping[str, Any], prefix: str) -> None:
-    from difflib import get_close_matches
-
     for key, value in changes.items():
         if not hasattr(config, key):
             close = get_close_matches(key, list(config.to_dict()), n=3, cutoff=0.5)

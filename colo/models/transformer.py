@@ -62,6 +62,9 @@ class BuiltTransformer(BuiltModel):
             module = self._blueprint.build()
         except (ValueError, AssertionError, ImportError) as error:
             raise ColoError(f"This {config.model_type} model cannot be built: {error} Check its config.") from None
+        if task.name == "causal_lm" and getattr(module, "loss_type", "") is None:
+            # transformers falls back on this anyway, with a warning from every rank.
+            module.loss_type = "ForCausalLM"
         weights = Weights(module, self._blueprint, files, new_head=task.metrics is not None)
         super().__init__(module, weights, task, corpus)
         _check_positions(module, corpus)
@@ -89,7 +92,9 @@ class BuiltTransformer(BuiltModel):
             config.update(ids)
         with _quiet():
             if self._class.is_remote_code():
-                custom_object_save(self._class, folder, config=config)
+                custom_object_save(self._class, folder)
+                # The code is now beside the config, and no longer in the repository that a name may start with.
+                config.auto_map = {auto: name.rpartition("--")[2] for auto, name in config.auto_map.items()}
             config.save_pretrained(folder)
             if self._class.can_generate():
                 if self._folder and (self._folder / "generation_config.json").is_file():

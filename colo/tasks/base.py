@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -40,13 +40,19 @@ class Model(Protocol):
     def limits(self) -> ModelLimits: ...
 
 
+class Label(NamedTuple):
+    number: int
+    first_seen: str
+    rows: int
+
+
 class Tally:
     """What encoding saw: how many rows met each fate, where the first one was, and the labels in order of arrival."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
-        self.labels: dict[str, tuple[int, str]] = {}
+        self.labels: dict[str, Label] = {}
 
     def note(self, fate: str, row: Row) -> None:
         self.counts[fate] += 1

@@ -1,5 +1,6 @@
 """Conversations as ids, with the assistant's turns marked."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def encode_chat(row: Row, messages: list[Message], start: int, tokenizer: Tokeni
             marked |= (places[:, 0] < end) & (np.maximum(places[:, 1], places[:, 0] + 1) > begin)
         return ids, marked
     cuts = [0, *(edge for span in spans for edge in span), len(text)]
-    parts = tokenizer.encode([text[begin:end] for begin, end in zip(cuts, cuts[1:], strict=False)])
+    parts = tokenizer.encode([text[begin:end] for begin, end in pairwise(cuts)])
     return np.concatenate(parts), np.concatenate([np.full(len(part), i % 2 == 1) for i, part in enumerate(parts)])
 
 

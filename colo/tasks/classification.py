@@ -45,12 +45,12 @@ class TextClassification(Task):
                 paired = "text_pair" in row.values if paired is None else paired
                 if paired != ("text_pair" in row.values):
                     raise row.error("some rows have a 'text_pair' and some do not. Give it to all or to none.")
-                label = read_label(row, tally)
                 if cut:
                     tally.note("truncated", row)
                 if not len(inputs["input_ids"]):
                     tally.note("empty", row)
                     continue
+                label = read_label(row, tally)
                 yield {name: np.array(ids, np.int32) for name, ids in inputs.items()} | {"labels": label}
 
     def _inputs(self, rows: list[Row], encoding: Encoding) -> Iterator[tuple[Mapping[str, Any], bool]]:

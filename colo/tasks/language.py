@@ -169,16 +169,18 @@ class Seq2Seq(Task):
 
     def _encode_texts(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
         tokenizer = tokenizer_of(encoding)
-        around = (tokenizer.prefix, tokenizer.suffix or encode.end_of_text(tokenizer), encoding.seq_len)
+        end, limit = encode.end_of_text(tokenizer), encoding.seq_len
         for batch in encode.batched(rows):
             sources = encode.encode_texts(batch, "prompt", encoding, self.prefix)
-            targets = encode.encode_texts(batch, "completion", encoding)
+            targets, prefix, suffix = tokenizer.encode_targets(
+                [encode.head(row, "completion", encoding) for row in batch]
+            )
             for row, source, target in zip(batch, sources, targets, strict=True):
                 if not target.size:
                     tally.note("no_targets", row)
                     continue
-                ids, source_cut = encode.enclose_within(source, *around)
-                labels, target_cut = encode.enclose_within(target, *around)
+                ids, source_cut = encode.enclose_within(source, tokenizer.prefix, tokenizer.suffix or end, limit)
+                labels, target_cut = encode.enclose_within(target, prefix, suffix or end, limit)
                 if source_cut or target_cut:
                     tally.note("truncated", row)
                 yield {"input_ids": np.array(ids, np.int32), "labels": np.array(labels, np.int32)}

@@ -19,7 +19,7 @@ from colo.data.settings import Data
 from colo.data.sources import ImageFolder, Source, digest_files, find_sources
 from colo.data.tokenizer import Bytes, Chars, Pretrained, Tokenizer
 from colo.errors import ColoError
-from colo.tasks.base import Batch, Model, ModelLimits, Tally, Task
+from colo.tasks.base import Batch, Label, Model, ModelLimits, Tally, Task
 from colo.tasks.chat import read_messages
 from colo.tasks.classification import ImageClassification
 from colo.tasks.labels import number_classes
@@ -61,7 +61,9 @@ def load_corpus(data: Data, task: Task, source: Model, seed: int) -> Corpus:
         splits = [Split(store, 0, len(store)) for store in stores]
     names = None
     if stores[0].facts["labels"]:
-        names, splits = _number_labels(splits, limits)
+        seen = [{name: Label(*facts) for name, facts in store.facts["labels"].items()} for store in stores]
+        names, classes = number_classes(seen, limits.label_names, first.classes)
+        splits = [replace(split, classes=each) for split, each in zip(splits, classes, strict=True)]
     train, val = splits if len(splits) == 2 else _hold_out(splits[0], data)
     corpus = Corpus(task, encoding, train, val, data.shuffle, seed, names)
     _check_vocabulary(corpus, limits)
@@ -194,8 +196,8 @@ def _choose_encoding(data: Data, task: Task, model: Model, limits: ModelLimits, 
     tokenizer = _choose_tokenizer(data, task, model, limits, readers)
     usual = {"packed": PACKED_SEQ_LEN, "ids": limits.max_positions or sys.maxsize}.get(first.kind, task.longest_row)
     pad_ids = (limits.pad_id, tokenizer and tokenizer.pad_id, tokenizer and tokenizer.eos_id)
-    # A model that says nothing of its vocabulary is sure to have only the id 0.
-    room = limits.vocab_size or (tokenizer.vocab_size if isinstance(tokenizer, Pretrained) else 1)
+    # A model that says nothing of its vocabulary, and is given ready-made ids, is sure to have only the id 0.
+    room = limits.vocab_size or (tokenizer.vocab_size if tokenizer and first.kind != "ids" else 1)
     pad_id = next((each for each in pad_ids if isinstance(each, int) and 0 <= each < room), 0)
     encoding = Encoding(first.kind, _seq_len(data, limits, usual), pad_id, limits.vocab_size, tokenizer)
     if tokenizer and first.kind != "ids" and encoding.seq_len <= len(tokenizer.prefix) + len(tokenizer.suffix):
@@ -256,20 +258,6 @@ def _windows(stores: list[Store], readers: list[_Reader], task: Task, encoding: 
         width = min(width, tokens)
         splits.append(Split(store, 0, tokens // width, width))
     return splits
-
-
-def _number_labels(splits: list[Split], limits: ModelLimits) -> tuple[tuple[str, ...], list[Split]]:
-    seen = [split.store.facts["labels"] for split in splits]
-    names, numbers = number_classes(seen[0], limits.label_names)
-    numbers = {name: place for place, name in enumerate(names)} | numbers
-    for label, (_, where) in seen[-1].items():
-        if label not in numbers:
-            raise ColoError(
-                f"{where}: the label {label!r} is not among those of the training rows ({', '.join(names[:20])}). "
-                "Spell it as they do, or remove the row."
-            )
-    classes = [tuple(numbers[label] for label in labels) for labels in seen]
-    return names, [replace(split, classes=each) for split, each in zip(splits, classes, strict=True)]
 
 
 def _hold_out(whole: Split, data: Data) -> tuple[Split, Split | None]:
