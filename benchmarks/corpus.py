@@ -1,7 +1,7 @@
 """How the cost of preparing a corpus grows with its size, and what a second run costs.
 
-    python benchmarks/corpus.py --megabytes 100 1000
-    python benchmarks/corpus.py --megabytes 5 50 --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+    python -m benchmarks.corpus --megabytes 100 1000
+    python -m benchmarks.corpus --megabytes 5 50 --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
 Each figure comes from a fresh process. Heap is anonymous memory above its level before loading, sampled every 5 ms;
 it needs Linux. The text is Python's documentation, repeated.
@@ -13,6 +13,7 @@ import multiprocessing
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -71,8 +72,8 @@ def main() -> None:
             path = Path(folder) / f"corpus.{args.format}"
             write_corpus(path, megabytes)
             for run in ("first", "second"):
-                with multiprocessing.get_context("spawn").Pool(1) as pool:
-                    cpu, wall, heap = pool.apply(measure, (path, args.tokenizer))
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    cpu, wall, heap = pool.submit(measure, path, args.tokenizer).result()
                 print(f"| {megabytes} | {run} | {cpu:.1f} | {wall:.1f} | {heap:.0f} |", flush=True)
 
 

@@ -70,8 +70,8 @@ class ImageFormat:
                 "Give its preprocessor_config.json a fixed height and width."
             )
         depth, height, width = black.shape
-        levels = (tuple(image[:, height // 2, width // 2].tolist()) for image in (black, white))
-        return cls((depth, height, width), *levels, processor_config=json.loads(processor.to_json_string()))
+        low, high = (tuple(image[:, height // 2, width // 2].tolist()) for image in (black, white))
+        return cls((depth, height, width), low, high, json.loads(processor.to_json_string()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_processor"}

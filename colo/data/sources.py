@@ -145,7 +145,7 @@ class Embedded(Source):
 
 def find_sources(data: Data, images: bool = False) -> tuple[Source, Source | None]:
     """The training rows, and the validation rows if they are kept apart."""
-    splits = _splits(data.path, "path", data, images) if data.path else {"train": Embedded()}
+    splits: dict[str, Source] = _splits(data.path, "path", data, images) if data.path else {"train": Embedded()}
     train = _pick(splits, data.split, ("train",), "split")
     if data.val_path:
         splits = _splits(data.val_path, "val_path", data, images)

@@ -142,7 +142,7 @@ def _auto_class(config: Any, task: Task) -> Any:
 
 def _set_use_cache(config: Any, value: bool) -> None:
     for each in (config, *(getattr(config, key, None) for key in config.sub_configs)):
-        if hasattr(each, "use_cache"):
+        if each is not None and hasattr(each, "use_cache"):
             each.use_cache = value
 
 
