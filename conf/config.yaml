@@ -43,5 +43,5 @@ hydra:
     dir: outputs/${start:}
   sweep:
     dir: multirun/${start:}
-    subdir: null  # named after the job's config, so that a rerun finds it
+    subdir: ''  # named after the job's config, so that a rerun finds it
   output_subdir: null  # colo writes .hydra/ once the config is accepted, so a refused one never replaces it

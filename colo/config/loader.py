@@ -78,7 +78,7 @@ class Loader(ConfigLoaderImpl):
             config.hydra.overrides.task = sweep_overrides
             with open_dict(config):
                 config[REFUSAL] = str(error).replace("${", r"\${")
-        if _unresolved(config.hydra.sweep)["subdir"] is None:
+        if not _unresolved(config.hydra.sweep)["subdir"]:
             config.hydra.sweep.subdir = _job_folder(config, master_config)
         return config
 
