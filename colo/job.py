@@ -1,25 +1,23 @@
 """One run's components and settings, and the work that is done for it before any rank starts."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from colo.checkpoint import CheckpointSettings
 from colo.checkpoint.folder import Checkpoint
 from colo.checkpoint.resume import Identity, find_resumable
+from colo.data import Corpus, Data
 from colo.engine import Engine, make_plan, prepare
 from colo.errors import ColoError
+from colo.models.built import BuiltModel, ModelSource
 from colo.optim import SGD, AdamW, Schedule
+from colo.planner.plan import Plan
 from colo.setup import Setup
-from colo.tasks import example_batch, load_corpus
+from colo.tasks import Task, example_batch, load_corpus
 from colo.tracking import WandB
-
-if TYPE_CHECKING:
-    from colo.data import Data
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +52,8 @@ class Job:
     """Everything that the config says about one run, as picklable objects."""
 
     setup: Setup
-    model: Any
-    task: Any
+    model: ModelSource
+    task: Task
     data: Data
     optim: AdamW | SGD
     lr_schedule: Schedule
@@ -81,20 +79,21 @@ class Ready:
     """A job with what every rank needs to start it."""
 
     job: Job
-    corpus: Any
-    plan: Any  # None leaves the planning to rank 0
+    corpus: Corpus
+    plan: Plan | None  # None leaves the planning to rank 0
     identity: Identity
     checkpoints: list[Checkpoint]  # to resume from, newest first
 
-    def build_model(self) -> Any:
+    def build_model(self) -> BuiltModel:
         return _build_model(self.job, self.corpus)
 
-    def start_engine(self, built: Any) -> Engine:
+    def start_engine(self, built: BuiltModel) -> Engine:
         job = self.job
         batch = self.corpus.example_batch(job.train.batch_size)
         engine = prepare(built.module, job.optim, job.setup, example_batch=batch, weights=built.weights, plan=self.plan)
-        for notice in (engine.plan.summary(), *built.notices()):
-            logger.info("%s", notice)
+        logger.info("%s", engine.plan.summary())
+        for notice in built.notices():
+            logger.warning("%s", notice)
         return engine
 
 
@@ -129,7 +128,7 @@ def show_plan(job: Job) -> dict[str, Any]:
     return plan.to_dict()
 
 
-def _build_model(job: Job, corpus: Any) -> Any:
+def _build_model(job: Job, corpus: Corpus | None) -> BuiltModel:
     built = job.model.build(job.task, corpus, job.setup.seed)
     if job.mode == "check":
         # No two layouts draw the same dropout masks.

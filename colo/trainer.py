@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
+import re
 import signal
 from collections import Counter
 from collections.abc import Iterator
@@ -15,9 +17,11 @@ import torch
 
 from colo.checkpoint.checkpointer import Checkpointer
 from colo.checkpoint.export import export_model
+from colo.engine import StepResult
 from colo.job import Ready
 from colo.peers import Peers, SharedError
 from colo.pipeline.batches import batch_size, take_rows
+from colo.setup import Setup
 from colo.stopping import StopRequest
 from colo.tracking import memory
 from colo.tracking.files import read_metrics
@@ -52,6 +56,7 @@ class _Run:
         self.idle_mib = memory.current_mib(torch.device(self.job.setup.device_type))
         self.built = ready.build_model()
         self.weight_names = list(self.built.module.state_dict())
+        self.flops_per_token = functools.cache(self.built.flops_per_token)
         self.engine = ready.start_engine(self.built)
         self.checkpoints = Checkpointer(self.engine, self.job.run_dir, self.job.checkpoint, ready.identity, self.peers)
         self.resumed = self.checkpoints.restore(ready.checkpoints)
@@ -117,12 +122,16 @@ class _Run:
                     coming = thread.submit(self.corpus.train_batch, start + (index + 1) * size, size)
                 yield batch
 
-    def count(self, step: int, batch: dict[str, torch.Tensor], result: Any) -> None:
+    def count(self, step: int, batch: dict[str, torch.Tensor], result: StepResult) -> None:
+        if not result.targets:
+            logger.warning("No row of step %d has a target, so it changes nothing and its loss is given as 0.", step)
         rows, tokens = self.job.train.batch_size, self.corpus.count_tokens(batch)
         self.progress["position"] += rows
         self.progress["tokens"] += tokens
-        flops = tokens * self.built.flops_per_token(max(tokens // rows, 1))
+        flops = tokens * self.flops_per_token(max(tokens // rows, 1))
         self.meter.add(step, result.loss, result.grad_norm, tokens, flops)
+        if self.tracker is not None:
+            self.tracker.progress.advance(step)
 
     def read_results(self) -> Reading:
         """The latest step's. Every save comes after this, so no checkpoint follows a step that went wrong."""
@@ -178,7 +187,8 @@ class _Run:
         means = {f"val_{name}": total / targets for name, total in sums.items()}
         if not math.isfinite(means.get("val_loss", 0)):
             raise self.diverged(f"The validation loss after {self.engine.steps} steps is {means['val_loss']}.")
-        self.summary |= means
+        if self.engine.steps or not self.job.train.steps:
+            self.summary |= means
         if self.engine.steps == 0:
             self.summary["initial_val_loss"] = self.progress["initial_val_loss"] = means.get("val_loss")
         return means
@@ -280,8 +290,11 @@ class _Run:
             self.peers.close()
 
 
-def _layout(setup: Any) -> dict[str, str]:
-    parts = {name: getattr(setup, name) for name in ("parallel", "precision", "pipeline", "reparam", "offload")}
-    return {"mesh": str(setup.mesh)} | {
-        name: "none" if part is None else getattr(part, "name", type(part).__name__) for name, part in parts.items()
-    }
+def _layout(setup: Setup) -> dict[str, str]:
+    """The components by the names that the command line has for them."""
+    layout = {"mesh": str(setup.mesh)}
+    for group in ("parallel", "precision", "pipeline", "reparam", "offload"):
+        part = getattr(setup, group)
+        snake_case = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", type(part).__name__).lower()
+        layout[group] = "none" if part is None else getattr(part, "name", snake_case)
+    return layout

@@ -108,7 +108,7 @@ def _require_same_run(checkpoint: Checkpoint, now: Identity, allow_changes: Sequ
             refused.append((key, change))
     model_changes = [key for key, _, _ in _changes("model", before["model"], _plain(now.model))]
     if refused:
-        keys = ",".join(key for key, _ in refused)
+        keys = ",".join(dict.fromkeys("data" if key.startswith("data.") else key for key, _ in refused))
         override = "" if model_changes else f" go on regardless with 'checkpoint.allow_changes=[{keys}]',"
         raise ColoError(
             f"Cannot resume from {checkpoint.path}: {'; '.join(change for _, change in refused)}. "
