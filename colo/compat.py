@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -76,3 +77,44 @@ def intercept_autograd_functions(intercept: Callable[..., Any]) -> Iterator[None
         yield
     finally:
         torch.autograd.Function.apply = original  # type: ignore[method-assign]
+
+
+def pipeline_order(schedule: str, ranks: int, stages_per_rank: int, micro_batches: int) -> list[list[tuple[str, int]]]:
+    """For each rank, the kind (F, B, I or W) and stage of each action, in the order that torch's schedule gives."""
+    from torch.distributed import pipelining
+
+    count = ranks * stages_per_rank
+    facts = {"num_stages": count, "group_size": ranks, "group_rank": 0, "submod": torch.nn.Identity()}
+    stages = [SimpleNamespace(stage_index=index, **facts) for index in range(0, count, ranks)]
+    kind = getattr(pipelining, schedule)
+    single = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
+    order = kind(stages[0] if single else stages, micro_batches).pipeline_order
+    actions = [[(a.computation_type.value, a.stage_index) for a in order[rank] if a is not None] for rank in range(ranks)]
+    return [[action for action in row if action[0] in ("F", "B", "I", "W")] for row in actions]
+
+
+def symbolic(size: Any) -> Any:
+    """A traced size as a Python number where it is fixed, and otherwise as a sympy expression."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    expression = size.node.expr
+    return expression if expression.free_symbols else size.node.pytype(expression)
+
+
+def size_guards(fake: Any) -> list[Any]:
+    """What a trace assumed of its symbolic sizes."""
+    env = fake.fake_mode.shape_env
+    return [env.replace(guard.expr) for guard in env.guards]
+
+
+def same_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Works on fake tensors too, which have no address."""
+    return one.untyped_storage()._cdata == other.untyped_storage()._cdata
+
+
+def loopback_group(store: Any, rank: int, size: int) -> Any:
+    """A gloo group that is no part of the world and listens on loopback only."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    return gloo(store, rank, size, options)

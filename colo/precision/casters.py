@@ -23,17 +23,22 @@ def is_matrix(owner: nn.Module, shape: Sequence[int]) -> bool:
 class Precision:
     name: ClassVar[str]
     dtype: ClassVar[torch.dtype] = torch.float32  # of the matrices that the model computes with
-    trained_bytes: ClassVar[int] = 4  # for each element of a matrix that is trained
+    exact_bytes: ClassVar[int] = 4  # for each element of a matrix that is stored exactly
 
-    def store(self, shape: Sequence[int], matrix: bool, trainable: bool, allocate: Allocate) -> Store:
+    def store(self, shape: Sequence[int], matrix: bool, exact: bool, allocate: Allocate) -> Store:
+        """Storage for one weight. Unless it is ``exact``, only the bits that the model computes with are kept."""
         return Store(allocate(shape, torch.float32))
 
     def is_emulated(self, device_type: str) -> bool:
         """Whether weights are stored in bf16 but multiplied in fp32."""
         return False
 
+    def is_native(self, device_type: str) -> bool:
+        """Whether products are in bf16."""
+        return self.dtype is not torch.float32 and not self.is_emulated(device_type)
+
     def autocast(self, device_type: str) -> AbstractContextManager[Any]:
-        native = self.dtype is not torch.float32 and not self.is_emulated(device_type)
+        native = self.is_native(device_type)
         return torch.autocast(device_type, self.dtype, cache_enabled=False) if native else nullcontext()
 
 
@@ -55,12 +60,12 @@ class BF16(Precision):
 
     name = "bf16"
     dtype = torch.bfloat16
-    _trained: ClassVar[type[RoundedStore]] = SplitStore
+    _exact_store: ClassVar[type[RoundedStore]] = SplitStore
 
-    def store(self, shape: Sequence[int], matrix: bool, trainable: bool, allocate: Allocate) -> Store:
+    def store(self, shape: Sequence[int], matrix: bool, exact: bool, allocate: Allocate) -> Store:
         if not matrix:
-            return super().store(shape, matrix, trainable, allocate)
-        return (self._trained if trainable else RoundedStore)(shape, allocate)
+            return super().store(shape, matrix, exact, allocate)
+        return (self._exact_store if exact else RoundedStore)(shape, allocate)
 
     def is_emulated(self, device_type: str) -> bool:
         if self.native is not None:
@@ -75,5 +80,5 @@ class BF16Master(BF16):
     """bf16 matrices with a separate fp32 master copy."""
 
     name = "bf16_master"
-    trained_bytes = 6
-    _trained = MasterStore
+    exact_bytes = 6
+    _exact_store = MasterStore

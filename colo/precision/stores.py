@@ -37,6 +37,24 @@ def join_bits(high: Tensor, low: Tensor) -> Tensor:
     return value
 
 
+class Memory:
+    """Where weights, their gradients and optimizer state rest between uses: by default, on the computing device."""
+
+    offloaded = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return True
+
+    def release(self, *tensors: Tensor) -> None:
+        """Say that these will not be needed for a while. They stay valid."""
+
+
 class Store:
     """A weight that is kept as it is used."""
 
@@ -57,7 +75,7 @@ class Store:
 
 
 class RoundedStore(Store):
-    """A bf16 weight and nothing else. Enough for a frozen weight whose low bits are all zero or kept elsewhere."""
+    """A bf16 weight and nothing else. That is all that an adapter's frozen base keeps."""
 
     in_place = False
 

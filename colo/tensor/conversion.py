@@ -117,6 +117,10 @@ class Conversion:
             if step.move.communicates
         ]
 
+    def elements_moved(self) -> int:
+        """How many elements a rank reads and writes in its own memory. A slice is only a view."""
+        return sum(self._numel(s.before) + self._numel(s.after) for s in self.steps if s.move is not Move.SLICE)
+
     def seconds(self, links: Sequence[Link], itemsize: int = 4) -> float:
         """The price, given one link for each mesh axis."""
         return sum(links[axis].seconds(move, size, self.mesh.shape[axis]) for move, axis, size in self.collectives(itemsize))

@@ -1,0 +1,58 @@
+"""Recomputation and compilation of an eager model, block by block. Names and modules stay as they are."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from colo.planner.inventory import swapped, tensor_at
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Make ``module.forward(...)`` call ``wrapper(forward, ...)``, inside the module's hooks."""
+    module.forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
+
+
+def recompute(block: nn.Module) -> None:
+    @contextmanager
+    def spare_buffers() -> Iterator[None]:
+        # Or running statistics would advance twice.
+        with swapped(block, {path: buffer.clone() for path, buffer in block.named_buffers()}):
+            yield
+
+    def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        names, count = list(kwargs), len(args)
+
+        def call(*values: Any) -> Any:
+            return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+        contexts = {"context_fn": lambda: (nullcontext(), spare_buffers())}
+        return checkpoint(call, *args, *kwargs.values(), use_reentrant=False, **contexts)
+
+    wrap_forward(block, run)
+
+
+def compile_block(block: nn.Module) -> None:
+    """Dynamo caches by code, so blocks of one class and shape share one compilation."""
+    block.forward = torch.compile(block.forward)
+
+
+def substitute_weights(block: nn.Module, paths: Iterable[str], convert: Callable[[Tensor], Tensor]) -> None:
+    """While the block runs, it sees ``convert(weight)`` in place of each of these weights."""
+    paths = list(paths)
+
+    def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        weights = {path: tensor_at(block, path) for path in paths}
+        converted = {key: convert(weight) for key, weight in {id(w): w for w in weights.values()}.items()}
+        with swapped(block, {path: converted[id(weight)] for path, weight in weights.items()}):
+            return forward(*args, **kwargs)
+
+    wrap_forward(block, run)

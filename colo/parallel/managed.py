@@ -1,0 +1,126 @@
+"""A model whose parameters are ColoParameters: the runtime of `ddp`, `zero`, offload and solved plans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from colo.errors import ColoError
+from colo.parallel import blocks
+from colo.parallel.fetch import FetchOnUse
+from colo.parallel.traffic import ManagedWeight, Traffic, in_buckets
+from colo.parallel.weight import Weight
+from colo.planner.inventory import Inventory, install
+from colo.planner.plan import Plan
+from colo.precision import Precision
+from colo.precision.stores import Memory
+from colo.tensor import ColoParameter, ShardingSpec, groups, use_hooks
+from colo.tensor.collectives import Group
+from colo.tensor.mesh import world_rank
+from colo.tensor.rebuild import rebuild_for_backward
+
+
+class ManagedModel:
+    def __init__(
+        self,
+        model: nn.Module,
+        inventory: Inventory,
+        plan: Plan,
+        read: Callable[[str], Tensor],
+        precision: Precision,
+        memory: Memory,
+        device: torch.device,
+        bucket_mb: float,
+    ) -> None:
+        self._precision, self._device, self._plan = precision, device, plan
+        self._parameters: dict[str, ColoParameter] = {}
+        managed: dict[str, ManagedWeight] = {}
+        for name, entry in inventory.weights.items():
+            if world_rank() // plan.stage_mesh.size not in plan.holders(name):
+                install(model, entry, nn.Parameter(torch.empty(entry.shape, device="meta"), entry.trainable))
+                continue
+            layout = plan.layouts[name]
+            spec = ShardingSpec(plan.stage_mesh, layout.stored)
+            exact = entry.trainable or not inventory.derived
+            store = precision.store(spec.local_shape(entry.shape), entry.matrix, exact, memory.allocate)
+            managed[name] = ManagedWeight(name, entry.shape, spec, entry.trainable, store, memory, layout=layout)
+            managed[name].write(spec.shard(read(name)))
+            self._parameters[name] = ColoParameter(store.value, spec, entry.shape, entry.trainable, entry.paths)
+            install(model, entry, self._parameters[name])
+        self.weights: dict[str, Weight] = dict(managed)
+        self._managed = managed
+        eager = plan.program is None
+        self._traffic = Traffic(list(managed.values()), plan.stage_mesh, device, int(bucket_mb * 2**20), eager)
+        by_parameter = {id(self._parameters[name]): weight for name, weight in managed.items()}
+        self.hook = FetchOnUse(by_parameter, self._traffic, device, precision.is_emulated(device.type))
+        gathers = any(weight.layout.gathered_axes for weight in managed.values())
+        self._copies = gathers or memory.offloaded or precision.dtype is not torch.float32 or bool(inventory.derived)
+        if device.type != "cpu" and plan.mesh.size > 1:
+            groups.connect(plan.stage_mesh)
+            seats = range(plan.stage_mesh.size)
+            groups.make_groups(self._sharers(plan.holders(name), seat) for name in plan.layouts for seat in seats)
+
+    @contextmanager
+    def running(self, training: bool) -> Iterator[None]:
+        self._traffic.begin()
+        self.hook.prefetcher.begin(training)
+        with use_hooks(self.hook):
+            yield
+        with torch.no_grad():
+            self.hook.prefetcher.finish()
+            if training:
+                self._collect_strays()
+            self._traffic.finish()
+            if training:
+                self._sum_across_stages()
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self._precision.autocast(self._device.type))
+            if self._copies and torch.is_grad_enabled():
+                stack.enter_context(rebuild_for_backward())
+            yield
+        self.hook.check_unchanged()
+
+    def forwards_done(self) -> None:
+        self._traffic.forwards_done()
+
+    def backward(self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Any] | None = None) -> None:
+        self.hook.deferred = deferred
+        torch.autograd.backward(outputs, grads)
+        self.hook.deferred = None
+
+    def give_plain_weights(self, compiled: Mapping[str, nn.Module]) -> None:
+        for block in compiled.values():
+            paths = [path for path, _ in block.named_parameters(remove_duplicate=False)]
+            blocks.substitute_weights(block, paths, self.fetch_ahead)
+
+    def fetch_ahead(self, parameter: Tensor) -> Tensor:
+        """A plain tensor for code that hooks cannot follow, such as a compiled block."""
+        native = torch.is_autocast_enabled(self._device.type)
+        return self.hook.fetch(parameter, parameter.local.dtype if native else torch.float32)  # type: ignore[attr-defined]
+
+    def _collect_strays(self) -> None:
+        """Code that hooks cannot see, such as TorchScript or a C++ extension, leaves its gradient in `.grad`."""
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
+                weight, grad, parameter.grad = self._managed[name], parameter.grad.float().contiguous(), None
+                if weight.layout.gathered_axes:
+                    raise ColoError(f"{name} is used by code that saw only this rank's shard of it. Use parallel=ddp.")
+                weight.unreduced = grad if weight.unreduced is None else weight.unreduced.add_(grad)
+
+    def _sharers(self, holders: tuple[int, ...], seat: int) -> tuple[int, ...]:
+        return tuple(holder * self._plan.stage_mesh.size + seat for holder in holders)
+
+    def _sum_across_stages(self) -> None:
+        shared = (w for w in self._managed.values() if w.trainable and len(self._plan.holders(w.name)) > 1)
+        for holders, bucket in sorted(in_buckets(shared, lambda w: self._plan.holders(w.name)), key=lambda b: b[0]):
+            for weight in bucket:
+                if weight.grad is None:
+                    weight.add_grad(torch.zeros(weight.store.value.shape, device=self._device))
+            self._traffic.sum_grads(bucket, Group(self._sharers(holders, world_rank() % self._plan.stage_mesh.size)))

@@ -1,0 +1,125 @@
+"""Keep weights, gradients and optimizer state off the computing device."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from colo.errors import ColoError
+from colo.paths import cache_dir
+from colo.precision.stores import Memory
+
+
+@dataclass(frozen=True)
+class HostOffload:
+    """State rests in host memory, pinned where there is a GPU, and the optimizer runs on the CPU."""
+
+    name: ClassVar[str] = "host"
+
+    def check(self, size_bytes: int) -> None:
+        pass
+
+    def open(self, device: torch.device) -> Memory:
+        return _HostMemory(pinned=device.type == "cuda")
+
+
+@dataclass(frozen=True)
+class DiskOffload:
+    """State rests in memory-mapped files under ``path``, which have no names and vanish with the process."""
+
+    path: str | None = None
+
+    name: ClassVar[str] = "disk"
+
+    def check(self, size_bytes: int) -> None:
+        folder = self._folder()
+        if (free := shutil.disk_usage(folder).free) < size_bytes:
+            raise ColoError(
+                f"offload=disk needs {size_bytes / 2**20:,.0f} MiB in {folder}, which has {free / 2**20:,.0f} MiB free. "
+                "Free some space or set offload.path to another folder."
+            )
+
+    def open(self, device: torch.device) -> Memory:
+        return _DiskMemory(self._folder())
+
+    def _folder(self) -> Path:
+        folder = Path(self.path).expanduser() if self.path else cache_dir() / "offload"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise _unusable(folder, error) from None
+        return folder
+
+
+def _unusable(folder: Path, error: OSError) -> ColoError:
+    return ColoError(f"offload=disk cannot write to {folder}: {error.strerror}. Set offload.path to another folder.")
+
+
+class _HostMemory(Memory):
+    offloaded = True
+
+    def __init__(self, pinned: bool) -> None:
+        super().__init__(torch.device("cpu"))
+        self._pinned = pinned
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, pin_memory=self._pinned)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return not self._pinned or tensor.is_pinned()
+
+
+class _DiskMemory(Memory):
+    offloaded = True
+    # Each mapping holds a file descriptor, so small tensors share a file.
+    _FILE_BYTES = 1 << 28
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(torch.device("cpu"))
+        self._folder, self._used, self._total = folder, 0, 0
+        self._mapping: mmap.mmap | None = None
+        self._places: weakref.WeakKeyDictionary[object, tuple[mmap.mmap, int, int]] = weakref.WeakKeyDictionary()
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        if count == 0:
+            return super().allocate(shape, dtype)
+        size = -(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+        if self._mapping is None or self._used + size > len(self._mapping):
+            self._mapping, self._used = self._map(max(size, min(self._total, self._FILE_BYTES))), 0
+        tensor = torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=self._used).view(tuple(shape))
+        self._places[tensor.untyped_storage()] = self._mapping, self._used, size
+        self._used, self._total = self._used + size, self._total + size
+        return tensor
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.numel() == 0 or tensor.untyped_storage() in self._places
+
+    def release(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            if place := self._places.get(tensor.untyped_storage()):
+                place[0].madvise(mmap.MADV_DONTNEED, *place[1:])
+
+    def _map(self, size: int) -> mmap.mmap:
+        try:
+            with tempfile.TemporaryFile(dir=self._folder) as file:
+                # Without reserved blocks, a full disk would kill the process with SIGBUS in mid-step.
+                if hasattr(os, "posix_fallocate"):
+                    os.posix_fallocate(file.fileno(), 0, size)
+                else:
+                    file.truncate(size)
+                return mmap.mmap(file.fileno(), size)
+        except OSError as error:
+            raise _unusable(self._folder, error) from None

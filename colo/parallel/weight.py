@@ -1,0 +1,70 @@
+"""The narrow view through which clipping, the optimizer and checkpoints see a parameter."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from colo.precision.stores import Memory, Store
+from colo.tensor import LocalShard, ShardingSpec
+
+
+@dataclass(eq=False)
+class Weight:
+    """One weight, tied or not: this rank's shard of it and of its fully reduced fp32 gradient."""
+
+    name: str
+    shape: tuple[int, ...]
+    spec: ShardingSpec
+    trainable: bool
+    store: Store
+    memory: Memory
+    grad: Tensor | None = None
+
+    def read(self) -> Tensor:
+        exact = self.store.read()
+        if self.memory.offloaded:
+            exact = exact.clone()
+            self.memory.release(*self.store.tensors)
+        return exact
+
+    def write(self, exact: Tensor) -> None:
+        self.store.write(exact)
+        self.memory.release(*self.store.tensors)
+
+    def free(self) -> None:
+        for tensor in (*self.store.tensors, *([] if self.grad is None else [self.grad])):
+            if tensor.untyped_storage().resizable():
+                tensor.untyped_storage().resize_(0)
+        self.grad = None
+        del self.store
+
+    def shard(self) -> LocalShard:
+        return LocalShard(self.shape, torch.float32, self.spec, self.read, self.write)
+
+    def view_of(self, state: Tensor) -> LocalShard:
+        """The shard of some optimizer state that is laid out like this weight."""
+        like = Weight(self.name, self.shape, self.spec, False, Store(state), self.memory)
+        return LocalShard(self.shape, state.dtype, self.spec, like.read, like.write)
+
+
+class ShardedModel(Protocol):
+    """What the runner needs from a strategy."""
+
+    weights: dict[str, Weight]
+
+    def running(self, training: bool) -> AbstractContextManager[Any]:
+        """Around all passes of a step. When it ends, every `Weight.grad` is reduced over the mesh."""
+
+    def forward_pass(self) -> AbstractContextManager[Any]:
+        """Around one forward pass."""
+
+    def forwards_done(self) -> None:
+        """No more forward passes follow in this step, so gradients that are complete can be sent."""
+
+    def backward(self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Any] | None = None) -> None:
+        """One backward pass. Products for weight gradients may be appended to ``deferred`` to be called later."""

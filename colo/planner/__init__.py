@@ -1,0 +1,20 @@
+"""Capture a model, list the ways to split each operator, price them, and solve for the best plan that fits."""
+
+from colo.planner.cluster import Cluster, LocalCluster
+from colo.planner.costs import Pricing
+from colo.planner.graph import Operator
+from colo.planner.handlers import OperatorHandler, Site, Strategy, by_label, register_handler
+from colo.planner.plan import Plan
+
+__all__ = [
+    "Cluster",
+    "LocalCluster",
+    "Operator",
+    "OperatorHandler",
+    "Plan",
+    "Pricing",
+    "Site",
+    "Strategy",
+    "by_label",
+    "register_handler",
+]

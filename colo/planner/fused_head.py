@@ -1,0 +1,121 @@
+"""The output projection and its cross-entropy as one operator, which never holds all the logits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from colo.tensor.collectives import Group
+
+if TYPE_CHECKING:
+    from colo.planner.kernels import Window
+
+
+def chunk_rows(classes: int, on_cpu: bool) -> int:
+    """Enough rows for an efficient product, and on a CPU few enough logits to stay in its cache."""
+    return max(256, (1 << (22 if on_cpu else 28)) // classes)
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignored: int,
+    window: Window | None = None,
+    group: Group | None = None,
+) -> Tensor:
+    """The summed loss. Where ``group`` shares the classes and this rank has ``window``, the ranks' results add up."""
+    return _apply(x.flatten(0, -2), weight, bias, labels.flatten(), ignored, window, group)
+
+
+@torch.compiler.disable
+def _apply(*arguments: Any) -> Tensor:
+    return _FusedHead.apply(*arguments, torch.is_grad_enabled())
+
+
+class _FusedHead(torch.autograd.Function):
+    """With several chunks, the gradients are made in forward, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, labels: Tensor, ignored: int, window: Any, group: Any, train: bool
+    ) -> Tensor:
+        kind, ctx.shape, ctx.rows = x.device.type, x.shape, None
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+        start, classes = (window.start, window.total) if window else (0, len(weight))
+        counted = labels != ignored
+        torch._assert_async((~counted | ((labels >= 0) & (labels < classes))).all(), "a label is outside the classes")
+        # Dropping rows needs their number, which on a GPU would mean waiting for it.
+        if x.is_cpu and not counted.all():
+            ctx.rows = counted.nonzero()[:, 0]
+            x, labels, counted = x[ctx.rows], labels[ctx.rows], counted[ctx.rows]
+        step, total = chunk_rows(classes, x.is_cpu), x.new_zeros((), dtype=torch.float32)
+        ctx.grads = None if len(x) <= step else _Gradients(ctx.needs_input_grad if train else (False,) * 3)
+        with torch.autocast(kind, enabled=False):
+            x, matrix = x.to(dtype), weight.to(dtype)
+            for rows, targets, keep in zip(x.split(step), (labels - start).split(step), counted.split(step), strict=True):
+                logits = (rows @ matrix.T).float()
+                loss, slopes = _loss_and_slopes(logits if bias is None else logits.add_(bias), targets, keep, group)
+                total += loss
+                if ctx.grads:
+                    ctx.grads.add(slopes.to(dtype), rows, matrix)
+                else:
+                    ctx.save_for_backward(slopes.to(dtype), rows, weight)
+                del logits, slopes
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> Any:
+        grads, ctx.grads = ctx.grads, None
+        if grads is None:
+            slopes, rows, weight = ctx.saved_tensors
+            grads = _Gradients(ctx.needs_input_grad)
+            grads.add(slopes, rows * scale, weight.to(slopes.dtype))
+        elif grads.weight is not None:
+            grads.weight.mul_(scale)
+        x_grad = torch.cat(grads.x).float().mul_(scale) if grads.x else None
+        if x_grad is not None and ctx.rows is not None:
+            x_grad = x_grad.new_zeros(ctx.shape).index_copy_(0, ctx.rows, x_grad)
+        if grads.weight is not None:
+            grads.weight.is_disposable = True
+        return x_grad, grads.weight, None if grads.bias is None else grads.bias * scale, None, None, None, None, None
+
+
+def _loss_and_slopes(logits: Tensor, targets: Tensor, counted: Tensor, group: Group | None) -> tuple[Tensor, Tensor]:
+    """This rank's share of the summed loss, and that sum's gradient for each logit. Uses up ``logits``."""
+    here = (counted & (targets >= 0) & (targets < logits.shape[1]))[:, None]
+    targets = targets[:, None].where(here, 0)
+    picked, top = logits.gather(1, targets).where(here, 0.0), logits.amax(1, keepdim=True)
+    slopes = torch.softmax(logits, 1, out=logits) if logits.is_cpu else logits.softmax(1)
+    log_sum = top - slopes.amax(1, keepdim=True).log()
+    if group:
+        overall = group.stack(log_sum).logsumexp(0)
+        slopes.mul_((log_sum - overall).exp())
+        log_sum = overall
+    if not logits.is_cpu:
+        slopes.mul_(counted[:, None])
+    # The rank that has the target counts the whole of that row's loss.
+    return (log_sum - picked).where(here, 0.0).sum(), slopes.scatter_add_(1, targets, -here.float())
+
+
+class _Gradients:
+    def __init__(self, needed: tuple[bool, ...]) -> None:
+        self._needed = needed
+        self.x: list[Tensor] = []
+        self.weight: Any = None
+        self.bias: Any = None
+
+    def add(self, slopes: Tensor, rows: Tensor, matrix: Tensor) -> None:
+        if self._needed[0]:
+            self.x.append(slopes @ matrix)
+        if self._needed[1] and self.weight is None:
+            self.weight = (slopes.T @ rows).float()
+        elif self._needed[1] and slopes.dtype is torch.float32:
+            self.weight.addmm_(slopes.T, rows)
+        elif self._needed[1]:
+            self.weight.add_(slopes.T @ rows)
+        if self._needed[2]:
+            self.bias = slopes.sum(0, dtype=torch.float32) + (0 if self.bias is None else self.bias)

@@ -1,0 +1,117 @@
+"""A model's weights and buffers, each once, under the names that users and checkpoints know."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from colo.errors import ColoError
+from colo.precision.casters import is_matrix
+from colo.reparam import derived_weights
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # a reparameterization's tensors are "<weight>.<part>"
+    paths: tuple[str, ...]  # every place in the module tree that holds it
+    shape: tuple[int, ...]
+    trainable: bool = False
+    matrix: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+class Inventory:
+    def __init__(self, model: nn.Module) -> None:
+        self.derived = derived_weights(model)
+        parts = {path: (name, part) for name, weight in self.derived.items() for part, path in weight.parts.items()}
+        self.weights: dict[str, Entry] = {}
+        self.buffers: dict[str, Entry] = {}
+        self.aliases = {other: name for name, d in self.derived.items() for other in d.aliases if other != name}
+        for tensor, paths in _by_identity(model.named_parameters(remove_duplicate=False)):
+            if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+                raise ColoError(f"{paths[0]} is {tensor.dtype}, and colo trains fp32 weights. Call model.float() first.")
+            name, matrix = paths[0], is_matrix(owner(model, paths[0])[0], tensor.shape)
+            if found := next((parts[path] for path in paths if path in parts), None):
+                name, matrix = ".".join(found), matrix and found[1] == self.derived[found[0]].main
+            else:
+                self.aliases.update(dict.fromkeys(paths[1:], name))
+            self.weights[name] = Entry(name, paths, tuple(tensor.shape), tensor.requires_grad, matrix)
+        for tensor, paths in _by_identity(model.named_buffers(remove_duplicate=False)):
+            name = next((".".join(parts[path]) for path in paths if path in parts), paths[0])
+            self.buffers[name] = Entry(name, paths, tuple(tensor.shape))
+        self.saved_buffers = [name for name, entry in self.buffers.items() if _is_persistent(model, entry.paths[0])]
+        for name in self.saved_buffers:
+            if name == self.buffers[name].paths[0]:
+                self.aliases.update(dict.fromkeys(self.buffers[name].paths[1:], name))
+
+
+def _by_identity(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
+    tensors, paths = {}, defaultdict(list)
+    for path, tensor in named:
+        tensors[id(tensor)] = tensor
+        paths[id(tensor)].append(path)
+    return ((tensor, tuple(paths[key])) for key, tensor in tensors.items())
+
+
+def _is_persistent(model: nn.Module, path: str) -> bool:
+    module, attribute = owner(model, path)
+    return attribute not in module._non_persistent_buffers_set
+
+
+def owner(model: nn.Module, path: str) -> tuple[nn.Module, str]:
+    prefix, _, attribute = path.rpartition(".")
+    return model.get_submodule(prefix), attribute
+
+
+def _slot(model: nn.Module, path: str) -> tuple[dict, str]:
+    module, attribute = owner(model, path)
+    return (module._parameters if attribute in module._parameters else module._buffers), attribute
+
+
+def tensor_at(model: nn.Module, path: str) -> Tensor:
+    table, attribute = _slot(model, path)
+    return table[attribute]
+
+
+def install(model: nn.Module, entry: Entry, tensor: Tensor) -> None:
+    """Put one tensor in all of an entry's places, so that ties hold."""
+    for path in entry.paths:
+        table, attribute = _slot(model, path)
+        table[attribute] = tensor
+
+
+@contextmanager
+def swapped(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Let the model see other tensors at these paths for a while."""
+    slots = [(*_slot(model, path), tensor) for path, tensor in tensors.items()]
+    originals = [table[attribute] for table, attribute, _ in slots]
+    for table, attribute, tensor in slots:
+        table[attribute] = tensor
+    try:
+        yield
+    finally:
+        for (table, attribute, _), original in zip(slots, originals, strict=True):
+            table[attribute] = original
+
+
+def find_blocks(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The outermost members of the model's module lists that have weights: its layers, in most models."""
+    blocks: dict[str, nn.Module] = {}
+    for name, child in model.named_children():
+        if name == "parametrizations":
+            continue
+        listed = isinstance(model, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if listed and next(child.parameters(), None) is not None:
+            blocks[prefix + name] = child
+        else:
+            blocks.update(find_blocks(child, f"{prefix}{name}."))
+    return blocks

@@ -1,0 +1,85 @@
+"""Time this machine's products, memory, operator calls and local link, in a second or two."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from colo import compat
+
+
+def measure(device_type: str, threads: int) -> dict[str, float]:
+    """Fields of `Cluster`, for a rank with this many threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        return _compute(device_type) | (_loopback() if device_type == "cpu" else _peer_copy())
+    finally:
+        torch.set_num_threads(before)
+
+
+def _seconds(work: Callable[[], Any], device_type: str = "cpu", rounds: int = 9) -> float:
+    """A low quantile, so that other programs on the machine disturb it little."""
+    times = []
+    for _ in range(rounds + 1):
+        start = time.perf_counter()
+        work()
+        if device_type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return sorted(times[1:])[rounds // 4]
+
+
+def _compute(device: str) -> dict[str, float]:
+    side = 768 if device == "cpu" else 4096
+
+    def tflops(dtype: torch.dtype) -> float:
+        matrix, result = torch.ones(side, side, dtype=dtype, device=device), torch.empty(side, side, dtype=dtype, device=device)
+        return 2e-12 * side**3 / _seconds(lambda: torch.mm(matrix, matrix.T, out=result), device)
+
+    def small_calls() -> None:
+        x = torch.ones(4, device=device, requires_grad=True) * 1
+        for _ in range(200):
+            x = torch.ops.aten.mul.Tensor(x, x)
+        x.sum().backward()
+
+    large = torch.ones(2, 1 << (23 if device == "cpu" else 26), device=device)
+    fp32 = tflops(torch.float32)
+    with torch.enable_grad():
+        overhead = _seconds(small_calls, device) / 400
+    return {
+        "tflops_fp32": fp32,
+        "tflops_bf16": tflops(torch.bfloat16) if device == "cuda" or compat.cpu_has_bf16() else fp32,
+        "memory_gb_per_s": 1.5e-9 * large.nbytes / _seconds(lambda: large[0].add_(large[1]), device),
+        "op_overhead_us": overhead * 1e6,
+    }
+
+
+def _loopback() -> dict[str, float]:
+    """Two threads stand in for two ranks, so that no process starts."""
+    store = torch.distributed.HashStore()
+
+    def rank(me: int) -> list[float]:
+        group = compat.loopback_group(store, me, 2)
+
+        def swap(mine: torch.Tensor, theirs: torch.Tensor) -> None:
+            for work in (group.recv([theirs], 1 - me, 0), group.send([mine], 1 - me, 0)):
+                work.wait()
+
+        return [_seconds(lambda pair=pair: swap(*pair), rounds=15) for pair in (torch.ones(2, 16), torch.ones(2, 1 << 21))]  # type: ignore[misc]
+
+    with ThreadPoolExecutor(2) as pool:
+        small, large = next(iter(list(pool.map(rank, range(2)))))
+    # Ranks never arrive quite together, and a collective also packs and adds: about two more messages' worth.
+    return {"intra_host_latency_us": 3e6 * small, "intra_host_gb_per_s": 1e-9 * (1 << 23) / large}
+
+
+def _peer_copy() -> dict[str, float]:
+    source = torch.ones(1 << 25, device="cuda:0")
+    target = torch.empty_like(source, device=f"cuda:{min(1, torch.cuda.device_count() - 1)}")
+    seconds = _seconds(lambda: (target.copy_(source), torch.cuda.synchronize(target.device)), "cuda")
+    return {"intra_host_latency_us": 10.0, "intra_host_gb_per_s": 1e-9 * source.nbytes / seconds}

@@ -1,0 +1,39 @@
+"""Settings of the process that a rank runs in."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+
+import torch
+import torch.distributed as dist
+
+from colo.errors import ColoError
+from colo.tensor import groups
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def join_ranks(device_type: str) -> torch.device:
+    """This rank's device. Under torchrun, the process group is started if the caller has not started it."""
+    if device_type == "cuda" and not torch.cuda.is_available():
+        raise ColoError("device=cuda, but PyTorch finds no GPU here. Use device=cpu.")
+    on_gpu = device_type != "cpu" and torch.cuda.is_available()
+    if on_gpu and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    if dist.is_initialized():
+        groups.host_group()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def keep_freed_memory(keep: bool = True) -> None:
+    """glibc hands large freed blocks back to the kernel, and each step would then fault their pages in again."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, 2**25 if keep else 2**20)
+    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**21)
+    libc.malloc_trim(0)

@@ -1,0 +1,112 @@
+"""The lowered programs of a running engine: the plan's own, and others for evaluation or for other kinds of batch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from colo.errors import ColoError
+from colo.parallel.lowering import LoweredStage, Runtime
+from colo.pipeline import batches
+from colo.pipeline.objective import MicroBatch
+from colo.planner import Plan, plan_file, rewrites
+from colo.planner.graph import CaptureError
+from colo.planner.inventory import Inventory
+from colo.planner.program import Program
+from colo.planner.solver import Request, solve
+from colo.planner.timetable import Timetable
+from colo.planning import graph_of, on_first_rank, positions_of, signature_of
+from colo.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+# Lowering is for one shape of batch. It is quick; compiling is not, so rare shapes run as they are.
+_LOWERED_SHAPES, _COMPILED_SHAPES = 256, 4
+
+
+def _tensors(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in batches.flatten(batch)[0] if isinstance(leaf, Tensor)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    lowered: LoweredStage
+
+    def __call__(self, batch: Any, received: Sequence[Tensor], seed: int) -> Any:
+        return self.lowered(_tensors(batch), received, seed)
+
+    def border(self, outgoing: bool) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
+        return self.lowered.outgoing if outgoing else self.lowered.incoming
+
+
+class Programs:
+    def __init__(self, model: nn.Module, inventory: Inventory, plan: Plan, setup: Setup, runtime: Runtime) -> None:
+        assert plan.program
+        self._model, self._inventory, self._plan, self._setup, self._runtime = model, inventory, plan, setup, runtime
+        self._programs: dict[Any, list[Program]] = {plan.batch_signature: [plan.program]}
+        self._chosen: dict[Any, Program] = {}
+        self._lower = functools.lru_cache(_LOWERED_SHAPES)(self._lower_anew)
+        self._compiled = 0
+        self.output_names: list[str] = []
+
+    def stages_for(self, dealt: Sequence[Sequence[MicroBatch]], mine: int, with_metrics: bool) -> list[Mapping[int, _Stage]]:
+        """Collective: this rank's stages for each of its micro-batches. All ranks look at all, to capture together."""
+        found = [[self._find(micro.batch, with_metrics and self._setup.metrics is not None) for micro in row] for row in dealt]
+        self.output_names = list(found[0][0][0].graph.outputs)
+        return [self._lower(program, shapes, not with_metrics) for program, shapes in found[mine]]
+
+    def _find(self, batch: Any, with_metrics: bool) -> tuple[Program, Any]:
+        signature = signature_of(self._model, batch, with_metrics)
+        shapes = tuple(tuple(tensor.shape) for tensor in _tensors(batch))
+        if (signature, shapes) not in self._chosen:
+            known = self._programs.setdefault(signature, [])
+            program = next((program for program in known if program.graph.bind(shapes) is not None), None)
+            if program is None:
+                program = on_first_rank(lambda: self._capture(batch, shapes, with_metrics))
+                known.append(program)
+                if sum(map(len, self._programs.values())) == 8:
+                    logger.warning("This model needs a new capture for many batches, which is slow. Try parallel=ddp.")
+            self._chosen[signature, shapes] = program
+        return self._chosen[signature, shapes], shapes
+
+    def _capture(self, batch: Any, shapes: Any, with_metrics: bool) -> Program:
+        """The weights stay where they are, and operators keep the plan's strategies where they can."""
+        plan, mode = self._plan, "training" if self._model.training else "evaluation"
+        try:
+            graph = rewrites.fuse(graph_of(self._model, self._inventory, self._setup, batch, with_metrics))
+        except CaptureError as reason:
+            raise ColoError(f"The model cannot be captured for {mode}: {reason}. Use pipeline=none and parallel=ddp or zero.") from None
+        assert plan.pricing and plan.program
+        request = Request(
+            entries=plan.entries,
+            pricing=dataclasses.replace(plan.pricing, sizes=graph.example, forward_only=not self._model.training),
+            timetables=[Timetable.forward_only(plan.positions, plan.stage_count, 1)],
+            replicas=plan.program.mesh != plan.stage_mesh,
+            cuts=plan.cuts,
+            recomputed=plan.recomputed.__contains__,
+            layouts=plan.layouts,
+            strategies=plan_file.strategy_names(plan),
+        )
+        program = solve(graph, request).program
+        for name, positions in positions_of(program, plan.positions).items():
+            if not set(positions) <= set(plan.holders(name)):
+                raise ColoError(f"In {mode} the model uses {name} in a stage that does not hold it. Use pipeline=none.")
+        if graph.bind(shapes) is None:
+            raise ColoError(f"The model's graph does not hold for inputs of shapes {shapes}. Use parallel=ddp or zero.")
+        return program
+
+    def _lower_anew(self, program: Program, shapes: Any, training: bool) -> Mapping[int, _Stage]:
+        plan, sizes = self._plan, program.graph.bind(shapes)
+        assert sizes is not None
+        self._compiled += training
+        compiles = self._setup.compile and training and self._compiled <= _COMPILED_SHAPES
+        position = plan.mesh.coordinates()[0] if plan.pipeline else 0
+        shared: dict[Any, Any] = {}
+        mine = range(position, plan.stage_count, plan.positions)
+        return {index: _Stage(LoweredStage(program, index, sizes, self._runtime, compiles, shared)) for index in mine}

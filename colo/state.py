@@ -1,0 +1,150 @@
+"""A sharded model's weights, buffers and optimizer state, seen whole or by shard under the model's own names."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from colo.errors import ColoError
+from colo.parallel.weight import Weight
+from colo.planner.inventory import Inventory, install, tensor_at
+from colo.planner.plan import Plan
+from colo.precision.update import Updater
+from colo.tensor import LocalShard, ShardingSpec
+from colo.tensor.collectives import Group
+from colo.tensor.conversion import gather_full
+
+
+def weight_reader(
+    model: nn.Module, inventory: Inventory, source: Callable[[str], Tensor] | None, seed: int, device: torch.device
+) -> Callable[[str], Tensor]:
+    """Collective: move buffers to the device, and return a function that gives any whole weight to this rank alone."""
+    part_of = {f"{name}.{part}": (name, part) for name, derived in inventory.derived.items() for part in derived.parts}
+    entries = {**inventory.weights, **inventory.buffers}
+
+    @functools.lru_cache(maxsize=1)
+    def parts(name: str) -> dict[str, Tensor]:
+        assert source is not None
+        return inventory.derived[name].make(source(name).float(), seed)
+
+    def read(name: str) -> Tensor:
+        present = tensor_at(model, entries[name].paths[0]).detach()
+        if not present.is_meta:
+            return present
+        if source is None:
+            raise ColoError(f"{name} is on the meta device. Pass weights=<a function from a name to its tensor>.")
+        tensor = parts(part_of[name][0])[part_of[name][1]] if name in part_of else source(name)
+        if tensor.shape != present.shape:
+            raise ColoError(f"{name} has shape {tuple(present.shape)}, but {tuple(tensor.shape)} was read for it.")
+        return tensor
+
+    # Ranks that built the model for real may have drawn different values. As in PyTorch's DDP, rank 0's count.
+    for entry in entries.values():
+        if not (tensor := tensor_at(model, entry.paths[0]).detach()).is_meta:
+            Group.world().broadcast(tensor, 0)
+    for name, entry in inventory.buffers.items():
+        install(model, entry, read(name).to(device, copy=True))
+    return lambda name: read(name).float()
+
+
+class State:
+    """Every method is collective, and ranks must consume iterators alike."""
+
+    def __init__(
+        self, model: nn.Module, inventory: Inventory, plan: Plan, weights: Mapping[str, Weight], device: torch.device
+    ) -> None:
+        self._model, self._inventory, self._plan, self._weights, self._device = model, inventory, plan, weights, device
+        self._across_stages = Group.over(plan.mesh, (0,) if plan.positions > 1 else ())
+        self._whole = ShardingSpec.split(plan.mesh)
+
+    def full_tensors(self, fold: bool = False) -> Iterator[tuple[str, Tensor]]:
+        self.agree_on_buffers()
+        derived = self._inventory.derived if fold else {}
+        folded = {f"{name}.{part}" for name, weight in derived.items() for part in weight.parts}
+        for name in (*self._inventory.weights, *self._inventory.saved_buffers):
+            if name not in folded:
+                yield name, self._full(name).to("cpu", copy=True)
+        for name, weight in derived.items():
+            yield name, weight.compute({part: self._full(f"{name}.{part}") for part in weight.parts}).cpu()
+
+    def full_gradients(self) -> Iterator[tuple[str, Tensor | None]]:
+        for name in self._inventory.weights:
+            grad = self._weights[name].grad if name in self._weights else None
+            exists = self._across_stages.broadcast(torch.tensor(grad is not None), self._plan.holders(name)[0])
+            yield name, self._gather(name, grad).to("cpu", copy=True) if exists else None
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        shapes = {name: entry.shape for name, entry in self._inventory.weights.items()}
+        shapes |= {name: self._inventory.buffers[name].shape for name in self._inventory.saved_buffers}
+        given = {self._inventory.aliases.get(name, name): tensor for name, tensor in tensors.items()}
+        for name in sorted(shapes.keys() | given.keys()):
+            wanted, found = shapes.get(name, "absent"), tuple(given[name].shape) if name in given else "absent"
+            if wanted != found:
+                raise ColoError(f"{name} is {wanted} in the model, but {found} in the state dict.")
+        for name, shard in self.shards().items():
+            shard.write(shard.spec.shard(given[name].detach()))
+
+    def shards(self) -> dict[str, LocalShard]:
+        self.agree_on_buffers()
+        buffers = {name: self._buffer(name) for name in self._inventory.saved_buffers}
+        shards = {name: weight.shard() for name, weight in self._weights.items()}
+        return shards | {name: LocalShard.of(b, self._whole, tuple(b.shape)) for name, b in buffers.items()}
+
+    def optimizer_shards(
+        self, updater: Updater, saved: Mapping[tuple[str, str], tuple[tuple[int, ...], torch.dtype]] | None
+    ) -> dict[tuple[str, str], LocalShard]:
+        state = updater.optimizer.state
+        if saved is not None:
+            state.clear()
+            for (name, key), (shape, dtype) in saved.items():
+                if name in updater.handles:
+                    state[updater.handles[name]][key] = self._blank_state(updater, name, tuple(shape), dtype)
+        shards = {}
+        for name, handle in updater.handles.items():
+            weight = self._weights[name]
+            for key, value in state.get(handle, {}).items():
+                if isinstance(value, Tensor) and value.shape == handle.shape:
+                    shards[name, key] = weight.view_of(value)
+                elif isinstance(value, Tensor):
+                    shards[name, key] = LocalShard.of(value, ShardingSpec.split(weight.spec.mesh), tuple(value.shape))
+        return shards
+
+    def advance_buffers(self) -> None:
+        """Once for each update, and never in forward, where recomputation would advance them again."""
+        for name, weight in self._inventory.derived.items():
+            if weight.advance:
+                parts = {part: self._full(f"{name}.{part}") for part in weight.parts}
+                for part, value in weight.advance(parts).items():
+                    self._buffer(f"{name}.{part}").copy_(value)
+
+    def agree_on_buffers(self) -> None:
+        """Running statistics differ between data ranks, and only one stage updates them. Its first rank's count."""
+        for name in self._inventory.saved_buffers:
+            Group.world().broadcast(self._buffer(name), self._plan.holders(name)[0] * self._plan.stage_mesh.size)
+
+    def _blank_state(self, updater: Updater, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        weight = self._weights[name]
+        if shape == weight.shape and shape:
+            return weight.memory.allocate(weight.store.value.shape, dtype)
+        # Step counts stay on the CPU unless the optimizer's kernel reads them.
+        on_device = any(group.get("fused") or group.get("capturable") for group in updater.optimizer.param_groups)
+        return torch.zeros(shape, dtype=dtype, device=weight.memory.device if on_device or shape else "cpu")
+
+    def _buffer(self, name: str) -> Tensor:
+        return tensor_at(self._model, self._inventory.buffers[name].paths[0])
+
+    def _full(self, name: str) -> Tensor:
+        if name in self._inventory.buffers:
+            return self._buffer(name)
+        return self._gather(name, self._weights[name].read() if name in self._weights else None)
+
+    def _gather(self, name: str, local: Tensor | None) -> Tensor:
+        shape = self._inventory.weights[name].shape
+        if local is None:
+            whole = torch.empty(shape, device=self._device)
+        else:
+            whole = gather_full(local.to(self._device), self._weights[name].spec, shape)
+        return self._across_stages.broadcast(whole, self._plan.holders(name)[0])
