@@ -7,10 +7,12 @@ import logging
 import os
 import shlex
 import shutil
+import signal
 import sys
 import time
 import traceback
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -86,15 +88,19 @@ def _train(hydra: Any, loader: Loader, name: str, args: Namespace) -> int:
     config_sweeps = hydra.get_mode(name, args.overrides) == RunMode.MULTIRUN
     task = _Task(_command_start(args, config_sweeps), os.getcwd(), Path(loader.start).name)
     if not (args.multirun or config_sweeps):
-        if (failure := hydra.run(name, task.run_alone, args.overrides).return_value) is not None:
+        with _writing("hydra.run.dir"):
+            failure = hydra.run(name, task.run_alone, args.overrides).return_value
+        if failure is not None:
             raise failure
         return 0
     if torchrun.started_by_torchrun():
         raise ColoError("A sweep cannot run under torchrun. Drop -m and start one torchrun for each job.")
     overrides = [*args.overrides, "hydra.mode=MULTIRUN"]
     task = replace(task, fixed_keys=fixed_keys(args.overrides))
+    signal.signal(signal.SIGTERM, _stop)  # between jobs, so that the table is still printed
     try:
-        hydra.multirun(name, task.run_in_sweep, overrides)
+        with _writing("hydra.sweep.dir"):
+            hydra.multirun(name, task.run_in_sweep, overrides)
     finally:
         succeeded = loader.sweep is not None and task.sweep(loader.sweep.hydra).close()
     return 0 if succeeded else 1
@@ -177,6 +183,19 @@ def _run_with_torchrun(own: Request, started: str) -> None:
 def _require_same_inputs(job: Job) -> None:
     """A finished job's result is stale if its data or model has since changed under the same path."""
     get_ready(replace(job, resume=None), with_plan=False)
+
+
+@contextlib.contextmanager
+def _writing(key: str) -> Iterator[None]:
+    """Jobs keep their errors to themselves, so an OSError that gets this far is about their folder."""
+    try:
+        yield
+    except OSError as error:
+        raise ColoError(f"Cannot write {error.filename}: {error.strerror}. Choose another {key}.") from None
+
+
+def _stop(number: int, _: Any) -> None:
+    raise Stopped(number)
 
 
 def _overrides(hydra: Any) -> list[str]:

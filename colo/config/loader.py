@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import hashlib
 import json
 import re
@@ -52,18 +53,18 @@ class Loader(ConfigLoaderImpl):
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
         overrides = [readable(override, sweeping=run_mode == RunMode.MULTIRUN) for override in overrides]
+        groups = self.list_groups("")
+        passed = [unchecked(override, groups) for override in overrides]
         with plain_errors():
             try:
-                config = super().load_configuration(
-                    config_name, [unchecked(each) for each in overrides], run_mode, from_shell, validate_sweep_overrides
-                )
+                config = super().load_configuration(config_name, passed, run_mode, from_shell, validate_sweep_overrides)
             except HydraException as error:
                 if not (unknown := re.match(r"Could not override '(?!hydra)(\w+)'", str(error))):
                     raise
                 known = super().load_configuration(config_name, [], run_mode)
                 raise unknown_key(unknown[1], sorted({*map(str, known), "experiment"} - {"hydra"})) from None
             # Sweepers and the resume command should see what was typed.
-            typed = {unchecked(override): override for override in overrides}
+            typed = dict(zip(passed, overrides, strict=True))
             config.hydra.overrides.task = [typed[each] for each in _unresolved(config.hydra.overrides.task)]
             _add_defaults(config)
         return config
@@ -74,7 +75,7 @@ class Loader(ConfigLoaderImpl):
             config = super().load_sweep_config(master_config, sweep_overrides)
         except ColoError as error:
             # Hydra would give up the whole sweep.
-            config = super().load_sweep_config(master_config, [])
+            config = copy.deepcopy(master_config)
             config.hydra.overrides.task = sweep_overrides
             with open_dict(config):
                 config[REFUSAL] = str(error).replace("${", r"\${")
@@ -128,12 +129,14 @@ def fingerprint(config: dict[str, Any]) -> str:
 
 
 def _job_folder(config: DictConfig, master_config: DictConfig) -> str:
-    suffix = fingerprint(_unresolved(config))
+    fixed = fixed_keys(_unresolved(master_config.hydra.overrides.task))
+    overrides = swept(_unresolved(config.hydra.overrides.task), fixed)
+    # Jobs that differ only in what the fingerprint leaves out still need a folder each.
+    unseen = [each for each in overrides if REFUSAL in config or each.lstrip("+").startswith(("logger.", "timeout_s"))]
+    suffix = fingerprint(_unresolved(config) | ({"swept": sorted(unseen)} if unseen else {}))
     # The same job has another label once the sweep varies other keys, so only the suffix is looked for.
     for folder in Path(master_config.hydra.sweep.dir).glob(f"*{suffix}"):
         return folder.name
-    fixed = fixed_keys(_unresolved(master_config.hydra.overrides.task))
-    overrides = swept(_unresolved(config.hydra.overrides.task), fixed)
     label = "_".join(re.sub(r"[^\w.]+", "-", each, flags=re.ASCII).strip("-.") for each in overrides)
     return f"{label[:100]}_{suffix}".lstrip("_")
 

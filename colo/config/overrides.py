@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Sequence
 
@@ -32,6 +33,8 @@ def readable(override: str, *, sweeping: bool = False) -> str:
     key, equals, value = override.partition("=")
     if not equals or not _parses(f"{key}=0"):
         raise ColoError(f"Cannot read the argument '{override}'. Write key=value, with no spaces around the '='.")
+    if value.startswith("~/"):
+        value = os.path.expanduser(value)  # shells leave it alone after a dotted key
     if value.startswith("[") and value.endswith("]"):
         return f"{key}=[{_quote_each(value[1:-1])}]"
     if sweeping and "=" not in value and not key.lstrip("+").startswith("hydra."):
@@ -39,16 +42,21 @@ def readable(override: str, *, sweeping: bool = False) -> str:
     return f"{key}={quote(value)}"
 
 
-def unchecked(override: str) -> str:
-    """Lets `section.key=value` through with or without a plus: the schema judges the key, and the YAML need not."""
-    setting = _SETTING.fullmatch(override)
-    return f"++{setting[1]}" if setting else override
+def unchecked(override: str, groups: Collection[str]) -> str:
+    """Gets an override past those of Hydra's checks that colo makes better itself."""
+    if setting := _SETTING.fullmatch(override):
+        # With or without a plus: the schema judges the key, and no YAML need mention it.
+        return f"++{setting[1]}"
+    group, _, option = override.partition("=")
+    # Hydra crashes on an option that reads as a number or as null, as in precision=16.
+    return f"{group}={quote(option)}" if group in groups and re.fullmatch(r"[\w.]+", option) else override
 
 
 def fixed_keys(overrides: Sequence[str]) -> frozenset[str]:
     """The keys to which a sweep's command gives one value."""
     parsed = OverridesParser.create().parse_overrides([readable(each, sweeping=True) for each in overrides])
-    return frozenset(each.key_or_group for each in parsed if not each.is_sweep_override())
+    last = {each.key_or_group: each for each in parsed}
+    return frozenset(key for key, each in last.items() if not each.is_sweep_override())
 
 
 def swept(overrides: Sequence[str], fixed: Collection[str]) -> list[str]:

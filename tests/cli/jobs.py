@@ -1,0 +1,91 @@
+"""A model that gets into trouble on request, and commands that train it."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+VOCAB = 16
+
+
+class Bigram(nn.Module):
+    """On `rank`, its `at`-th training step meets `trouble`. Each rank leaves a note of its process in the cwd."""
+
+    def __init__(self, trouble: str = "", rank: int = 1, at: int = 2, inner: nn.Module | None = None):
+        super().__init__()
+        self.embed, self.inner, self.head = nn.Embedding(VOCAB, 8), inner or nn.Identity(), nn.Linear(8, VOCAB)
+        self.trouble, self.rank, self.at, self.calls = os.environ.get("TROUBLE", trouble), rank, at, 0
+        if self.trouble == "slow-start":
+            Path("troubled").touch()
+            time.sleep(600)
+
+    def forward(self, input_ids, labels):
+        if self.training and dist.is_initialized():
+            self.calls += 1
+            if self.calls == 1:
+                leave_note()
+            if self.calls >= self.at and dist.get_rank() == self.rank:
+                meet(self.trouble)
+        logits = self.head(self.inner(self.embed(input_ids)))
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def leave_note():
+    listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+    note = {"pid": os.getpid(), "threads": torch.get_num_threads(), "listening": listening}
+    Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(note))
+
+
+def meet(trouble):
+    if trouble:
+        Path("troubled").touch()
+    if trouble == "raise":
+        raise ValueError("the first cause")
+    if trouble == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if trouble == "freeze":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if trouble == "hang":
+        time.sleep(600)
+    if trouble == "crawl":
+        time.sleep(0.1)
+    while trouble == "wait" and not Path("go").exists():
+        time.sleep(0.02)
+
+
+def write_rows(path, seed=0):
+    rows = torch.randint(VOCAB, (40, 8), generator=torch.Generator().manual_seed(seed)).tolist()
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+
+
+def command(folder, *more):
+    """To be run with `cwd=folder`: its data path is relative."""
+    if not (folder / "rows.jsonl").exists():
+        write_rows(folder / "rows.jsonl")
+    model = ("model=custom", "model._target_=tests.cli.jobs.Bigram", "parallel=ddp", "device=cpu")
+    loop = ("train.steps=3", "train.batch_size=4", "train.micro_batches=1", "train.log_every=1", "train.sample=false")
+    logger = () if any(arg.startswith("logger") for arg in more) else ("logger=none",)
+    return (*model, "data.path=rows.jsonl", "data.val_fraction=0.1", *loop, *logger, *more)
+
+
+def note(folder, rank):
+    return json.loads((folder / f"rank{rank}.json").read_text())
+
+
+def summary(run_dir):
+    return json.loads((run_dir / "summary.json").read_text())
+
+
+def losses(run_dir):
+    return [json.loads(line)["loss"] for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_losses(actual, expected):
+    torch.testing.assert_close(losses(actual), losses(expected), rtol=1e-5, atol=2e-5)

@@ -1,0 +1,41 @@
+"""Runs each `python train.py` line in the docs' bash blocks at a tiny size. A page's commands share one folder."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.cli_harness import ROOT, run_cli
+
+SMALL = ("train.steps=1", "train.eval_at_start=false", "train.eval_rows=2", "train.sample=false", "data.seq_len=16")
+
+
+def commands(page):
+    blocks = re.findall(r"^```bash\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[2:] for line in lines if line.startswith("python train.py")]
+
+
+def shrunk(args):
+    small = [*args, *SMALL]
+    if not any(arg.startswith("logger") for arg in args):
+        small.append("logger=none")
+    if "experiment=optuna" in args:
+        small.append("hydra.sweeper.n_trials=1")
+    return small
+
+
+PAGES = [page for page in (*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))) if commands(page)]
+
+
+def test_the_pages_have_commands_to_run():
+    assert {page.name for page in PAGES} >= {"configuration.md", "sweeps.md"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_work(page, tmp_path):
+    for name in ("README.md", "docs", "examples", "benchmarks"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    for args in commands(page):
+        result = run_cli(*shrunk(args), cwd=tmp_path)
+        assert result.returncode == 0, f"{shlex.join(args)}\n{result.output}"
