@@ -101,7 +101,7 @@ def remove(model: nn.Module, name: str | None = None) -> list[str]:
         raise ColoError(f"'{name}' matches none of the {len(derived)} derived weights. Name one such as {derived[:3]}.")
     for weight, parts in chosen:
         with torch.no_grad():
-            plain = nn.Parameter(parts._compute().contiguous(), parts._was_trainable)
+            plain = nn.Parameter(parts().contiguous(), parts._was_trainable)
         for owner in _distinct(weight.owners):
             owners.detach(owner.module, owner.attribute, plain)
         if parts._kind._freezes_the_rest:

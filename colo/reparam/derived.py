@@ -39,7 +39,10 @@ class Parts(nn.Module):
                 self.register_parameter(part, nn.Parameter(tensor, kind._trains(part, weight)))
 
     def forward(self) -> Tensor:
-        return rebuildable(self._compute(), self._compute)
+        parts = self._tensors()
+        # The engine may have put wider copies in place of the parts, for forward only. They must not be kept alive.
+        dtypes = {part: tensor.dtype for part, tensor in parts.items()}
+        return rebuildable(self._kind.compute(parts), lambda: self._compute_again(dtypes))
 
     def right_inverse(self, weight: Tensor) -> tuple[()]:
         """Called by torch when a tensor is assigned to the derived weight."""
@@ -53,8 +56,10 @@ class Parts(nn.Module):
     def _tensors(self) -> dict[str, Tensor]:
         return {part: getattr(self, part) for part in self._names}
 
-    def _compute(self) -> Tensor:
-        return self._kind.compute(self._tensors())
+    def _compute_again(self, dtypes: Mapping[str, torch.dtype]) -> Tensor:
+        parts = self._tensors()
+        parts |= {part: parts[part].to(dtype) for part, dtype in dtypes.items() if parts[part].dtype != dtype}
+        return self._kind.compute(parts)
 
 
 @dataclass(frozen=True)
