@@ -1,7 +1,5 @@
 """Saving an engine's state, in the background where memory allows, and restoring it on any layout."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import shutil
@@ -9,16 +7,14 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from colo.checkpoint import folder
 from colo.checkpoint.folder import Checkpoint
 from colo.checkpoint.resume import Identity, nothing_whole
+from colo.checkpoint.shards import Piece, ShardReader, pieces_of, write_pieces
 from colo.errors import ColoError
 from colo.peers import Peers, SharedError
-
-if TYPE_CHECKING:
-    from colo.checkpoint.shards import Piece
 
 logger = logging.getLogger(__name__)
 
@@ -86,9 +82,6 @@ class Checkpointer:
 
     def save(self, progress: dict[str, Any], *, background: bool = False) -> None:
         """Saves the engine with the loop's `progress`. Only a background save makes a copy of the state."""
-        # DCP takes most of a second to import, which a run should not pay before its first step.
-        from colo.checkpoint.shards import pieces_of
-
         self.wait()
         engine = self._engine
         if not self._settings.enabled or engine.steps == self._saved_step:
@@ -122,8 +115,6 @@ class Checkpointer:
             self._thread_peers.close()
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        from colo.checkpoint.shards import ShardReader
-
         reader = ShardReader(checkpoint.path)
         for name, shard in self._engine.shards().items():
             reader.read_into(name, shard)
@@ -137,8 +128,6 @@ class Checkpointer:
         self._engine.steps = checkpoint.step
 
     def _write(self, pieces: list[Piece], content: dict[str, Any], peers: Peers) -> None:
-        from colo.checkpoint.shards import write_pieces
-
         path = folder.checkpoint_path(self._root, content["step"])
         partial = folder.partial_path(path)
 

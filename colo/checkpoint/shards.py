@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -21,9 +21,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from colo.errors import ColoError
 from colo.peers import Peers
-
-if TYPE_CHECKING:
-    from colo.tensor import LocalShard
+from colo.tensor import LocalShard
 
 _FILE_BYTES = 32 * 2**20
 

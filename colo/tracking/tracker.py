@@ -24,7 +24,7 @@ class Tracker:
         wandb_state: dict[str, Any],
     ) -> None:
         """`history` and `wandb_state` are those of the run that this one continues, or else empty."""
-        self._run_dir, self._config, self._plan = run_dir, config, plan
+        self._run_dir, self._config, self._plan_text = run_dir, config, plan.explain()
         run_dir.mkdir(parents=True, exist_ok=True)
         (run_dir / "timeline.json").unlink(missing_ok=True)
         plan.save(run_dir / "plan.json")
@@ -44,11 +44,11 @@ class Tracker:
         self.progress.close()
         files.write_json(self._run_dir / "summary.json", summary)
         uploads = [self._run_dir / "plan.json"]
-        pages = {"report/plan": report.plan_page(self._plan.explain())}
+        pages = {"report/plan": report.plan_page(self._plan_text)}
         if timeline is not None:
             uploads.append(self._run_dir / "timeline.json")
             files.write_json(uploads[-1], timeline)
             pages["report/timeline"] = report.timeline_page(timeline)
-        path = report.write_run_report(self._run_dir, self._config, self._plan.explain())
+        path = report.write_run_report(self._run_dir, self._config, self._plan_text)
         for line in [f"Report: {path}", *self.wandb.finish(summary, pages, uploads)]:
             self.progress.say(line)
