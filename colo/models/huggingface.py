@@ -71,7 +71,9 @@ class HuggingFace(ModelSource):
     @cached_property
     def _weight_paths(self) -> list[Path]:
         if self._is_local:
-            return find_weight_files(self._folder)
+            if not (paths := find_weight_files(self._folder)):
+                logger.info("%s holds no weights, so they are initialised from the seed.", self.name)
+            return paths
         fresh = not any(path for patterns in _WEIGHT_FILES for each in patterns for path in self._folder.glob(each))
         if fresh:
             logger.info("Downloading the weights of %s.", self.name)
@@ -143,8 +145,6 @@ class HuggingFace(ModelSource):
         built = BuiltTransformer(config, task, corpus, seed, files, self._folder, self.trust_remote_code)
         if shapes_only:
             built.weights = None
-        elif self.pretrained and not paths:
-            logger.info("%s holds no weights, so they are initialised from seed=%d.", self.name, seed)
         return built
 
 
