@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -12,11 +12,26 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from colo.planner.inventory import swapped, tensor_at
+from colo.tensor import ColoParameter
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Make ``module.forward(...)`` call ``wrapper(forward, ...)``, inside the module's hooks."""
     module.forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
+
+
+def checkpointed(function: Callable[..., Any], arguments: Sequence[Any], **options: Any) -> Any:
+    """Call ``function`` now and again in backward, and keep only its arguments in between."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    # Autograd would hand a saved ColoParameter back as a plain shard, so those go around it.
+    weights = {at: value for at, value in enumerate(arguments) if isinstance(value, ColoParameter)}
+
+    def call(*values: Any) -> Any:
+        return function(*(weights.get(at, value) for at, value in enumerate(values)))
+
+    others = (None if at in weights else value for at, value in enumerate(arguments))
+    return checkpoint(call, *others, use_reentrant=False, **options)
 
 
 def recompute(block: nn.Module) -> None:
@@ -27,15 +42,12 @@ def recompute(block: nn.Module) -> None:
             yield
 
     def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
         names, count = list(kwargs), len(args)
 
         def call(*values: Any) -> Any:
             return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
-        contexts = {"context_fn": lambda: (nullcontext(), spare_buffers())}
-        return checkpoint(call, *args, *kwargs.values(), use_reentrant=False, **contexts)
+        return checkpointed(call, (*args, *kwargs.values()), context_fn=lambda: (nullcontext(), spare_buffers()))
 
     wrap_forward(block, run)
 

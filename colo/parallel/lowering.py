@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils.checkpoint import checkpoint
 
+from colo.parallel.blocks import checkpointed
 from colo.planner.costs import conversions
 from colo.planner.graph import Operator, Sizes, Value, as_call, substitute
 from colo.planner.handlers import Site, handler_for
@@ -204,8 +204,8 @@ class LoweredStage:
 
         for call in self._calls:
             arguments = _Seed((seed, call.number)), *map(get, call.operands)
-            if call.recomputed and torch.is_grad_enabled():
-                results = checkpoint(call.function, *arguments, use_reentrant=False, preserve_rng_state=False)
+            if call.recomputed:
+                results = checkpointed(call.function, arguments, preserve_rng_state=False)
             else:
                 results = call.function(*arguments)
             known.update(zip(call.results, results, strict=True))

@@ -85,6 +85,8 @@ class Builder:
         if name in _SPLITS and not any(isinstance(value, Value) for value in list(given.values())[1:]):
             dim = given["dim"] % given["self"].ndim
             return self.split(given["self"], dim, [output.shape[dim] for output in outputs])
+        if name == "broadcast_tensors":
+            return [self.expand(x, like.shape) for x, like in zip(given["tensors"], outputs, strict=True)]
         result = self._view(name, given, outputs[0]) or self._compute(target, name, given, arguments, outputs[0])
         return [result] if result else self.emit_many(target, arguments, outputs)
 

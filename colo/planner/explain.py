@@ -85,7 +85,7 @@ def _weights(plan: Plan) -> Iterator[tuple[str, ...]]:
         shape = " x ".join(map(str, plan.entries[name].shape))
         alike[tuple(words[:at]), tuple(words[at + 1 :]), shape, str(layout), uses.get(name, "")] += words[at : at + 1]
     for (before, after, *facts), numbers in alike.items():
-        yield ".".join((*before, *[_numbers(numbers)] * bool(numbers), *after)), *facts
+        yield ".".join((*before, *([_numbers(numbers)] if numbers else []), *after)), *facts
 
 
 def _numbers(words: Sequence[str]) -> str:

@@ -1,0 +1,83 @@
+"""Make the planner take choices that it would not, and record the collectives that then run."""
+
+import contextlib
+import random
+from collections import Counter
+from unittest import mock
+
+from colo import planning
+from colo.planner.search import Search, Solution
+from colo.tensor.collectives import Group
+
+
+@contextlib.contextmanager
+def forced(choose):
+    """``choose(node)`` picks each decision's option."""
+
+    def best(search, budget, recomputed):
+        accounts = search.accounts(recomputed or ())
+        return Solution(accounts, {node: choose(node) for node in accounts.space.nodes})
+
+    with mock.patch.object(Search, "best", best):
+        yield
+
+
+def at_random(seed, allowed=lambda node, choice: True):
+    generator = random.Random(seed)
+
+    def choose(node):
+        while True:
+            choice = tuple(generator.randrange(len(candidates)) for candidates in node.candidates)
+            if node.option(choice) and allowed(node, choice):
+                return choice
+
+    return forced(choose)
+
+
+@contextlib.contextmanager
+def one_capture():
+    """Plans for the same model share a graph, since capture takes most of a test's time."""
+    real, graphs = planning.graph_of, []
+
+    def graph_of(*args, **kwargs):
+        if not graphs:
+            graphs.append(real(*args, **kwargs))
+        return graphs[0]
+
+    with mock.patch.object(planning, "graph_of", graph_of):
+        yield
+
+
+@contextlib.contextmanager
+def recorded(mesh):
+    """Bytes by axis and collective, counted as the planner counts them: the larger side of each."""
+    totals = Counter()
+
+    def watch(method, move, size_of):
+        real = getattr(Group, method)
+
+        def call(group, *args, **kwargs):
+            here = mesh.coordinates()
+            axes = [a for a in mesh.active_axes if any(mesh.coordinates(rank)[a] != here[a] for rank in group.ranks)]
+            size = size_of(*args, *kwargs.values())
+            if args and isinstance(args[0], list) and args[0][0].dtype.itemsize == 8 and args[0][0].is_floating_point():
+                axes = []  # the engine's own sum of the loss and the gradient norm
+            for axis in reversed(axes):
+                totals[axis, move] += size
+                size /= 1 if move == "all-reduce" else mesh.shape[axis]
+            return real(group, *args, **kwargs)
+
+        return mock.patch.object(Group, method, call)
+
+    def whole_bytes(parts, splits):
+        return sum(part.new_empty(split.whole_shape(part)).nbytes for part, split in zip(parts, splits, strict=True))
+
+    with (
+        watch("all_reduce", "all-reduce", lambda tensors: sum(t.nbytes for t in tensors)),
+        watch("all_gather", "all-gather", whole_bytes),
+        watch("reduce_scatter", "reduce-scatter", lambda tensors, _: sum(t.nbytes for t in tensors)),
+        watch("all_to_all", "all-to-all", lambda part, *_: part.nbytes),
+    ):
+        yield totals
+
+
