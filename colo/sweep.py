@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import math
+import shlex
 import sys
 import traceback
 from collections import Counter
@@ -91,7 +92,8 @@ class Sweep:
         ]
         print(f"Report: {write_sweep_report(self.folder, runs)}", flush=True)
         if counts["failed"] or counts["interrupted"]:
-            print(f"To go on without redoing what has finished, repeat the command with hydra.sweep.dir={self.folder}")
+            same_folder = shlex.quote(f"hydra.sweep.dir={self.folder}")
+            print(f"To go on without redoing what has finished, repeat the command with {same_folder}")
             return False
         return True
 

@@ -29,7 +29,7 @@ from colo.errors import ColoError
 from colo.job import Job, get_ready
 from colo.launch import torchrun
 from colo.launch.local import in_child, launch
-from colo.launch.processes import Crashed, Stopped
+from colo.launch.processes import Crashed, Stopped, exit_at_once
 from colo.launch.rank import show_notices, stay_forkable
 from colo.sweep import Sweep, finished_summary
 
@@ -40,6 +40,13 @@ def run(arguments: list[str]) -> int:
     rank = int(os.environ["RANK"]) if torchrun.started_by_torchrun() else None
     show_notices(rank or 0)
     stay_forkable()
+    code = _report(arguments, rank)
+    if rank is not None and code != 0:
+        exit_at_once(code)  # torchrun restarts the job only when this process has gone
+    return code
+
+
+def _report(arguments: list[str], rank: int | None) -> int:
     try:
         return _dispatch(arguments)
     except Stopped as stop:
@@ -129,8 +136,9 @@ class _Task:
         except Exception as error:
             return error
         finally:
-            with contextlib.suppress(OSError):
-                own_dir.rmdir()  # only if a refusal left it empty
+            if own_dir.name == self.started:
+                with contextlib.suppress(OSError):
+                    own_dir.rmdir()  # empty after a refusal, or on a rank that used rank 0's
         return None
 
     def run_in_sweep(self, composed: DictConfig) -> float:
@@ -164,7 +172,9 @@ class _Task:
             if config["logger"] is not None and config["logger"].get(key, "") is None:
                 config["logger"][key] = value
                 added.append(f"logger.{key}={quote(value)}")
-        command = shlex.join([*self.command_start, *overrides, *added, f"hydra.run.dir={quote(str(run_dir))}"])
+        # The run goes on from its own checkpoints, wherever it first began.
+        kept = [override for override in overrides if not override.startswith("resume=")]
+        command = shlex.join([*self.command_start, *kept, *added, f"hydra.run.dir={quote(str(run_dir))}"])
         return Request(config, overrides, run_dir, command)
 
 

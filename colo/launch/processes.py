@@ -80,6 +80,16 @@ def long_lived_objects() -> Iterator[None]:
         gc.enable()
 
 
+def exit_at_once(code: int) -> NoReturn:
+    """An orderly exit would wait for threads that are stuck in a collective."""
+    if threading.current_thread() is threading.main_thread():
+        atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)
+
+
 def run_in_children(
     work: Callable[[int, Abort], Any], names: Sequence[str], meanwhile: Callable[[], None] = lambda: None
 ) -> Any:
@@ -206,11 +216,7 @@ def _child(work: Callable[[int, Abort], Any], index: int, writer: Connection, pa
         # Sent while this rank's connections are still open, so it precedes the errors of the ranks that lose them.
         with contextlib.suppress(OSError):
             writer.send_bytes(report)
-            sys.stdout.flush()
-        if threading.current_thread() is threading.main_thread():
-            atexit._run_exitfuncs()
-        # An orderly exit would wait for threads that are stuck in a collective.
-        os._exit(code)
+        exit_at_once(code)
 
     def abort(error: BaseException) -> NoReturn:
         leave(pickle.dumps(_describe_error(error)), 1)

@@ -15,6 +15,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -26,6 +27,7 @@ from colo.launch.watchdog import ANSWER_S, watch
 from colo.trainer import train
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's
+_LEAST_RANK_MIB = 100
 _CLAIM_PATIENCE_S = 3.0  # the ranks of a run that has just been killed take a moment to go
 
 
@@ -63,6 +65,11 @@ def require_devices(job: Job, local_ranks: int) -> None:
             f"mesh={job.setup.mesh} needs {local_ranks} GPUs here, but this host has {gpus}. "
             f"Use mesh={max(gpus, 1)}x1, start it on more hosts with torchrun, or add device=cpu."
         )
+    if local_ranks * _LEAST_RANK_MIB > (memory_mib := psutil.virtual_memory().total // 2**20):
+        raise ColoError(
+            f"mesh={job.setup.mesh} would start {local_ranks} processes here, of {_LEAST_RANK_MIB} MiB or more each, "
+            f"but this host has {memory_mib} MiB. Use a smaller mesh, or add mode=plan to only see its plan."
+        )
 
 
 @contextlib.contextmanager
@@ -93,7 +100,7 @@ def run_rank(ready: Ready, store: dist.Store, timeout_s: float, abort: Abort | N
     # Subgroups take these defaults, not their parent's timeout.
     for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
         setattr(dist.distributed_c10d, default, backend_timeout)
-    watchdog_store = store.clone()
+    watchdog_store = store.clone()  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=backend_timeout)
     with watch(watchdog_store, timeout_s, abort) if abort and size > 1 else contextlib.nullcontext():
         result = check(ready) if ready.job.mode == "check" else train(ready)

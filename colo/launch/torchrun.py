@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from colo.errors import ColoError
 from colo.job import Job, get_ready, show_plan
+from colo.launch.processes import exit_at_once
 from colo.launch.rank import claim, require_devices, run_rank, threads_per_rank, unless_interrupted
 
 T = TypeVar("T")
@@ -93,7 +94,7 @@ class World:
 
     def _abort(self, error: BaseException) -> NoReturn:
         print(f"Error on rank {self.rank}: {error}", file=sys.stderr, flush=True)
-        os._exit(1)
+        exit_at_once(1)
 
 
 def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:

@@ -169,6 +169,6 @@ def test_cfg_job_prints_every_key_and_help_every_group(tmp_path):
 
 @pytest.mark.parametrize("mistake", ["+train.stpes=3", "data.path=missing.txt", f"hydra.run.dir={__file__}/run"])
 def test_a_refusal_is_one_line_and_leaves_no_run_folder(tmp_path, mistake):
-    result = run_cli("mesh=2x2", "hydra.run.dir=run", mistake, cwd=tmp_path)
+    result = run_cli("mesh=2x2", mistake, cwd=tmp_path)
     assert result.returncode == 1 and result.output.startswith("Error: ") and result.output.count("\n") == 1
-    assert not (tmp_path / "run").exists()
+    assert list(tmp_path.glob("outputs/*/*")) == []

@@ -132,6 +132,9 @@ def test_a_model_file_in_the_current_folder_may_compute_as_it_is_imported(tmp_pa
     assert result.returncode == 0, result.output
 
 
-def test_more_ranks_than_gpus_are_refused(tmp_path):
-    result = run_cli("device=cuda", f"mesh={torch.cuda.device_count() + 2}", cwd=tmp_path)
+def test_more_ranks_than_the_host_can_hold_are_refused(tmp_path):
+    # The data is missing too, so that no rank would start even if the mesh were let through.
+    result = run_cli("device=cuda", f"mesh={torch.cuda.device_count() + 2}", "data.path=missing", cwd=tmp_path)
     assert result.returncode == 1 and "GPUs here, but this host has" in result.output
+    result = run_cli("device=cpu", "mesh=1000x1000", "data.path=missing", cwd=tmp_path)
+    assert result.returncode == 1 and "would start 1000000 processes" in result.output
