@@ -44,11 +44,11 @@ class Tracker:
         self.progress.close()
         files.write_json(self._run_dir / "summary.json", summary)
         uploads = [self._run_dir / "plan.json"]
-        pages = {"report/plan": report.plan_page(self._plan_text)}
+        pages = {"plan": report.plan_page(self._plan_text)}
         if timeline is not None:
             uploads.append(self._run_dir / "timeline.json")
             files.write_json(uploads[-1], timeline)
-            pages["report/timeline"] = report.timeline_page(timeline)
+            pages["timeline"] = report.timeline_page(timeline)
         path = report.write_run_report(self._run_dir, self._config, self._plan_text)
         for line in [f"Report: {path}", *self.wandb.finish(summary, pages, uploads)]:
             self.progress.say(line)

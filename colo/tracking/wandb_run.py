@@ -6,6 +6,8 @@ import logging
 import os
 import secrets
 import shlex
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -81,8 +83,13 @@ class WandBRun:
         with self._guard():
             folder, url = shlex.quote(str(Path(run.dir).parent)), None if run.offline else run.url
             for path in files:
-                run.save(str(path), base_path=str(path.parent), policy="now", glob=False)
-            run.log({name: wandb.Html(page, inject=False, data_is_not_path=True) for name, page in pages.items()})
+                # A copy, because W&B would link to the original, which a resumed run overwrites.
+                run.save(shutil.copy(path, run.dir), base_path=run.dir, policy="now", glob=False)
+            # Given as text, a page goes through a folder that W&B made on import, which another fork may have removed.
+            with tempfile.TemporaryDirectory() as scratch:
+                for name, page in pages.items():
+                    Path(scratch, f"{name}.html").write_text(page, encoding="utf-8")
+                run.log({f"report/{name}": wandb.Html(f"{scratch}/{name}.html", inject=False) for name in pages})
             run.summary.update(summary)
             run.finish(exit_code=int(summary["status"] == "failed"))
             self._run = None
@@ -153,10 +160,12 @@ class WandBRun:
             yield
         except Exception as error:
             logger.warning("W&B failed (%s: %s). The run goes on without it.", type(error).__name__, error)
-            run, self._run = self._run, None
-            if run is not None:
-                with suppress(Exception):
-                    run.finish()
+            self._run = None
+            # Left to W&B's exit hook, this would end a good run with a traceback.
+            with suppress(Exception, SystemExit):
+                import wandb
+
+                wandb.teardown()
 
 
 def _metric_name(key: str) -> str:

@@ -136,8 +136,13 @@ def make_job(run_dir, data, *, net=Net, dropout=None, mesh=1, every=None, keep=N
 
 
 def run(job, entry=train):
-    ready, ranks = get_ready(job), job.setup.mesh.size
-    return entry(ready) if ranks == 1 else run_on_ranks(ranks, entry, ready)[0]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as on the ranks; a second thread only spins on a model this small
+    try:
+        ready, ranks = get_ready(job), job.setup.mesh.size
+        return entry(ready) if ranks == 1 else run_on_ranks(ranks, entry, ready)[0]
+    finally:
+        torch.set_num_threads(threads)
 
 
 def cli_args(folder, *more):
