@@ -89,7 +89,9 @@ def pipeline_order(schedule: str, ranks: int, stages_per_rank: int, micro_batche
     kind = getattr(pipelining, schedule)
     single = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
     order = kind(stages[0] if single else stages, micro_batches).pipeline_order
-    actions = [[(a.computation_type.value, a.stage_index) for a in order[rank] if a is not None] for rank in range(ranks)]
+    actions = [
+        [(a.computation_type.value, a.stage_index) for a in order[rank] if a is not None] for rank in range(ranks)
+    ]
     return [[action for action in row if action[0] in ("F", "B", "I", "W")] for row in actions]
 
 

@@ -53,15 +53,21 @@ def plan_for(
     if not any(entry.trainable for entry in inventory.weights.values()):
         raise ColoError("The model has no weight with requires_grad=True, so there is nothing to train.")
     if setup.recompute and not find_blocks(model):
-        raise ColoError("train.recompute works on the members of an nn.ModuleList or nn.Sequential, and this model has none.")
+        raise ColoError(
+            "train.recompute works on the members of an nn.ModuleList or nn.Sequential, and this model has none."
+        )
     probe = _probe(optimizer, inventory)
     plan = _Planner(model, inventory, setup, batch, _state_tensors(probe)).plan(predict)
-    whole = not any(layout.gathered_axes for layout in plan.layouts.values()) and not (plan.program and plan.program.mesh.size > 1)
+    whole = not any(layout.gathered_axes for layout in plan.layouts.values()) and not (
+        plan.program and plan.program.mesh.size > 1
+    )
     if not whole or setup.offload or setup.pipeline or setup.precision.dtype is not torch.float32:
         require_elementwise(probe)
     if setup.offload and not predict:
         trained = sum(entry.numel for entry in plan.entries.values() if entry.trainable)
-        setup.offload.check(4 * (sum(entry.numel for entry in plan.entries.values()) + trained * (1 + _state_tensors(probe))))
+        setup.offload.check(
+            4 * (sum(entry.numel for entry in plan.entries.values()) + trained * (1 + _state_tensors(probe)))
+        )
     return plan
 
 
@@ -102,7 +108,9 @@ def graph_of(model: nn.Module, inventory: Inventory, setup: Setup, batch: Any, w
 
     def forward(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         given = dict(zip(places, tensors, strict=True))
-        return objective_of(model, setup)(rebuild([given.get(at, leaf) for at, leaf in enumerate(leaves)]), with_metrics)
+        return objective_of(model, setup)(
+            rebuild([given.get(at, leaf) for at, leaf in enumerate(leaves)]), with_metrics
+        )
 
     return rewrites.tidy(capture(model, inventory, forward, [leaves[at] for at in places], [dims[at] for at in places]))
 
@@ -110,12 +118,16 @@ def graph_of(model: nn.Module, inventory: Inventory, setup: Setup, batch: Any, w
 def positions_of(program: Program, positions: int) -> dict[str, tuple[int, ...]]:
     """The places on the pipeline's axis that read each weight or update each buffer."""
     using = stages_using(program.segments, program.stages)
-    found = {v.name: tuple(sorted({s % positions for s in stages})) for v, stages in using.items() if v.kind == "weight"}
+    found = {
+        v.name: tuple(sorted({s % positions for s in stages})) for v, stages in using.items() if v.kind == "weight"
+    }
     stage_of = {op: stage for seg, stage in zip(program.segments, program.stages, strict=True) for op in seg.operators}
     for name, value in program.graph.updates.items():
         writer = stage_of.get(value.producer, 0)  # type: ignore[arg-type]
         if any(v.name == name and stages != {writer} for v, stages in using.items()):
-            raise ColoError(f"The buffer {name} is updated in one stage and read in another. Set pipeline.cuts to keep them together.")
+            raise ColoError(
+                f"The buffer {name} is updated in one stage and read in another. Set pipeline.cuts to keep them together."
+            )
         found[name] = (writer % positions,)
     return found
 
@@ -141,12 +153,16 @@ class _Planner:
         if not (needs_graph or predict or setup.parallel.memory_gb):
             return self._eager(parallel)
         if self._batch is None:
-            raise ColoError("The planner and pipelines trace the model. Pass example_batch=<a global batch> to prepare.")
+            raise ColoError(
+                "The planner and pipelines trace the model. Pass example_batch=<a global batch> to prepare."
+            )
         try:
             solved = self._solve(parallel)
         except CaptureError as reason:
             return self._without_graph(parallel, reason)
-        if solved.estimate.memory_bytes > self._budget and (isinstance(parallel, Auto) or (setup.parallel.memory_gb and not predict)):
+        if solved.estimate.memory_bytes > self._budget and (
+            isinstance(parallel, Auto) or (setup.parallel.memory_gb and not predict)
+        ):
             least = solved.estimate.memory_bytes / 2**30
             digits = 2 - math.floor(math.log10(least))
             raise ColoError(
@@ -221,11 +237,20 @@ class _Planner:
     def _without_graph(self, parallel: Parallel, reason: CaptureError) -> Plan:
         setup, why = self._setup, f"The model cannot be captured: {reason}."
         if setup.pipeline or isinstance(parallel, TensorParallel) or (self._saved and isinstance(parallel, Auto)):
-            wanted = f"pipeline={setup.pipeline.name}" if setup.pipeline else "parallel.plan" if self._saved else "parallel=tp"
+            wanted = (
+                f"pipeline={setup.pipeline.name}"
+                if setup.pipeline
+                else "parallel.plan"
+                if self._saved
+                else "parallel=tp"
+            )
             raise ColoError(f"{why} {wanted} needs its graph. Use pipeline=none with parallel=auto, ddp, zero or fsdp.")
         if isinstance(parallel, Auto):
             pricing, exact = self._pricing(Sizes({})), not self._inventory.derived
-            costs = (pricing.weight(e, DDP().layout(e, self._mesh), 1, exact or e.trainable) for e in self._inventory.weights.values())
+            costs = (
+                pricing.weight(e, DDP().layout(e, self._mesh), 1, exact or e.trainable)
+                for e in self._inventory.weights.values()
+            )
             state = sum(cost.weight_bytes + cost.gradient_bytes + cost.optimizer_bytes for cost in costs)
             # Activations are unknown, so leave them half.
             parallel = Zero() if state > self._budget / 2 and self._mesh.size > 1 else DDP()
@@ -244,7 +269,9 @@ class _Planner:
             entries=self._inventory.weights,
             layouts=self._layouts(parallel),
             micro_batches=setup.micro_batches or chosen,
-            recomputed=[name for name in find_blocks(self._model) if setup.recompute or (saved and name in saved.recomputed)],
+            recomputed=[
+                name for name in find_blocks(self._model) if setup.recompute or (saved and name in saved.recomputed)
+            ],
             cluster=self._cluster.name,
             peak_flops=setup.mesh.size * self._pricing(Sizes({})).flops_per_s / self._cluster.efficiency,
             budget_bytes=self._budget,
@@ -273,7 +300,9 @@ class _Planner:
 
 def _probe(optimizer: OptimizerFactory, inventory: Inventory) -> torch.optim.Optimizer:
     """The user's optimizer after one step on weights of one element each."""
-    named = [(e.name, torch.zeros([1] * len(e.shape), requires_grad=True)) for e in inventory.weights.values() if e.trainable]
+    named = [
+        (e.name, torch.zeros([1] * len(e.shape), requires_grad=True)) for e in inventory.weights.values() if e.trainable
+    ]
     probe = optimizer(named)
     if not isinstance(probe, torch.optim.Optimizer):
         raise ColoError(f"The optimizer factory must return a torch.optim.Optimizer, not a {type(probe).__name__}.")
@@ -283,5 +312,8 @@ def _probe(optimizer: OptimizerFactory, inventory: Inventory) -> torch.optim.Opt
 
 
 def _state_tensors(probe: torch.optim.Optimizer) -> int:
-    states = (sum(isinstance(value, Tensor) and key != "step" for key, value in state.items()) for state in probe.state.values())
+    states = (
+        sum(isinstance(value, Tensor) and key != "step" for key, value in state.items())
+        for state in probe.state.values()
+    )
     return max(states, default=0)

@@ -55,9 +55,14 @@ class Programs:
         self._compiled = 0
         self.output_names: list[str] = []
 
-    def stages_for(self, dealt: Sequence[Sequence[MicroBatch]], mine: int, with_metrics: bool) -> list[Mapping[int, _Stage]]:
+    def stages_for(
+        self, dealt: Sequence[Sequence[MicroBatch]], mine: int, with_metrics: bool
+    ) -> list[Mapping[int, _Stage]]:
         """Collective: this rank's stages for each of its micro-batches. All ranks look at all, to capture together."""
-        found = [[self._find(micro.batch, with_metrics and self._setup.metrics is not None) for micro in row] for row in dealt]
+        found = [
+            [self._find(micro.batch, with_metrics and self._setup.metrics is not None) for micro in row]
+            for row in dealt
+        ]
         self.output_names = list(found[0][0][0].graph.outputs)
         return [self._lower(program, shapes, not with_metrics) for program, shapes in found[mine]]
 
@@ -81,7 +86,9 @@ class Programs:
         try:
             graph = rewrites.fuse(graph_of(self._model, self._inventory, self._setup, batch, with_metrics))
         except CaptureError as reason:
-            raise ColoError(f"The model cannot be captured for {mode}: {reason}. Use pipeline=none and parallel=ddp or zero.") from None
+            raise ColoError(
+                f"The model cannot be captured for {mode}: {reason}. Use pipeline=none and parallel=ddp or zero."
+            ) from None
         assert plan.pricing and plan.program
         request = Request(
             entries=plan.entries,

@@ -78,7 +78,9 @@ class Setup:
     def _check_values(self) -> None:
         count, clip = self.micro_batches, self.clip_norm
         _require(self.device in ("auto", "cpu", "cuda"), f"device={self.device} is not known. Use auto, cpu or cuda.")
-        _require(count is None or count >= 1, f"train.micro_batches={count} must be 1 or more, or null to have it chosen.")
+        _require(
+            count is None or count >= 1, f"train.micro_batches={count} must be 1 or more, or null to have it chosen."
+        )
         _require(clip is None or clip > 0, f"train.clip_norm={clip} must be more than 0, or null for no clipping.")
         known = not isinstance(self.targets, str) or self.targets in TARGET_RULES
         _require(known, f"targets={self.targets!r} is not known. Use a function or one of: {', '.join(TARGET_RULES)}.")

@@ -5,6 +5,7 @@ import copy
 import torch
 
 import colo
+from colo.engine import make_plan
 from colo.planner import Cluster
 from tests.harness import run_on_ranks
 from tests.reference import loss_of, make_batch, make_model, sgd, train_plainly
@@ -35,6 +36,11 @@ def start(model, batch, optimizer=sgd, **settings):
     if not type(model).__module__.startswith("transformers") and "input_ids" in batch:
         settings.setdefault("targets", "next_token")
     return colo.prepare(model, optimizer, example_batch=batch, **{"cluster": CLUSTER, "device": "cpu", **settings})
+
+
+def plan_of(model, batch, predict=False, **settings):
+    """Plan with no ranks."""
+    return make_plan(model, sgd, colo.Setup(**{"cluster": CLUSTER, "device": "cpu", **settings}), batch, predict)
 
 
 def assert_matches(model, batches, optimizer=sgd, evaluate=None, weights_within=None, **settings):

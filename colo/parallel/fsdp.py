@@ -105,7 +105,9 @@ class FullyShardedModel:
             except RuntimeError as error:
                 if "DTensor" not in str(error):
                     raise
-                raise ColoError(f"parallel=fsdp cannot follow a weight that is used outside its block. {_CURE}") from error
+                raise ColoError(
+                    f"parallel=fsdp cannot follow a weight that is used outside its block. {_CURE}"
+                ) from error
         self._agree_on_unit(len(self._units) - 1)
 
     def forwards_done(self) -> None:

@@ -172,7 +172,12 @@ class LoweredStage:
     ) -> None:
         self._lowering = lowering = shared.setdefault("lowering", _Lowering(program, sizes, runtime))
         self._runtime, self._graph, graph = runtime, program.graph, program.graph
-        made_in = {v: n for n, seg in zip(program.stages, program.segments, strict=True) for op in seg.operators for v in op.outputs}
+        made_in = {
+            v: n
+            for n, seg in zip(program.stages, program.segments, strict=True)
+            for op in seg.operators
+            for v in op.outputs
+        }
         self._is_last, using = index == max(program.stages), stages_using(program.segments, program.stages)
         for value in graph.outputs.values():
             using.setdefault(value, set()).add(max(program.stages))
@@ -181,13 +186,19 @@ class LoweredStage:
             [(value, lowering.layout(value)) for value, first, last in crossing if first < border <= last]
             for border in (index, index + 1)
         )
-        self.incoming, self.outgoing = ([self._describe(*operand) for operand in side] for side in (self._received, self._sent))
+        self.incoming, self.outgoing = (
+            [self._describe(*operand) for operand in side] for side in (self._received, self._sent)
+        )
         self._outputs = {name: (v, result_layout(program.mesh)) for name, v in graph.outputs.items() if self._is_last}
-        self._updates = {n: (v, whole_layout(program.mesh)) for n, v in graph.updates.items() if made_in.get(v, 0) == index}
+        self._updates = {
+            n: (v, whole_layout(program.mesh)) for n, v in graph.updates.items() if made_in.get(v, 0) == index
+        }
         final = [*self._sent, *self._outputs.values(), *self._updates.values()]
         self._calls = self._plan_calls(self._segments(index, final), final, compiles, shared)
         wanted = (*final, *(operand for call in self._calls for operand in call.operands))
-        self._converters = {operand: (lowering.layout(operand[0]), lowering.converter(*operand)) for operand in dict.fromkeys(wanted)}
+        self._converters = {
+            operand: (lowering.layout(operand[0]), lowering.converter(*operand)) for operand in dict.fromkeys(wanted)
+        }
         self._constants = {name: constant.to(runtime.device) for name, constant in graph.constants.items()}
 
     def __call__(self, inputs: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
@@ -256,7 +267,9 @@ class LoweredStage:
             done_with = [(v, at) for v, wanted in operands if v not in later for at in (wanted, lowering.layout(v))]
             later.update(segment.inputs)
             recomputed = segment.is_block and segment.name in lowering.program.recomputed
-            calls.append(_Call(number, shared[key], operands, [(v, lowering.layout(v)) for v in results], recomputed, done_with))
+            calls.append(
+                _Call(number, shared[key], operands, [(v, lowering.layout(v)) for v in results], recomputed, done_with)
+            )
         return calls[::-1]
 
     def _compile(self, module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:

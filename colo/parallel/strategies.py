@@ -62,7 +62,9 @@ class FSDP(Parallel):
 
     def layout(self, entry: Entry, mesh: Mesh) -> WeightLayout:
         if mesh.size > 1 and not entry.shape:
-            raise ColoError(f"parallel=fsdp cannot shard {entry.name}, a scalar. Give it shape (1,), or use parallel=zero.")
+            raise ColoError(
+                f"parallel=fsdp cannot shard {entry.name}, a scalar. Give it shape (1,), or use parallel=zero."
+            )
         return WeightLayout(WeightLayout.data_parallel(mesh).used, mesh.active_axes[-1:])
 
 

@@ -59,7 +59,9 @@ class Accounts:
     def seconds(self, cost: Cost, segments: Sequence[int]) -> float:
         """Time that all stages together spend on something that occurs once in each of these segments."""
         again = sum(segment in self.recomputed for segment in segments)
-        return self._count * ((cost.forward_s + cost.backward_s) * len(segments) + cost.forward_s * again) + cost.step_s * len(segments)
+        return self._count * (
+            (cost.forward_s + cost.backward_s) * len(segments) + cost.forward_s * again
+        ) + cost.step_s * len(segments)
 
     def node_seconds(self, node: Node, choice: Choice) -> float:
         return self.seconds(node.option(choice), [places[0] for places in node.segments])
@@ -68,9 +70,17 @@ class Accounts:
         option, (position, late) = node.option(choice), peak
         copies, outputs = self._held[position][0][node], self._held[position][1][node]
         if isinstance(node, OperatorNode):
-            return {} if late else {"activations": copies * option.forward_memory.activation + outputs * option.output_bytes}
+            return (
+                {}
+                if late
+                else {"activations": copies * option.forward_memory.activation + outputs * option.output_bytes}
+            )
         gradients = copies * option.gradient_bytes * (late or self._count > 1)
-        return {"weights": copies * option.weight_bytes, "optimizer": copies * option.optimizer_bytes, "gradients": gradients}
+        return {
+            "weights": copies * option.weight_bytes,
+            "optimizer": copies * option.optimizer_bytes,
+            "gradients": gradients,
+        }
 
     def workspaces(self, peak: tuple[int, bool]) -> list[tuple[list[Any], Callable[[Any], float]]]:
         """Sets of nodes of which only one at a time needs its temporary memory, and how much an option needs."""
@@ -128,7 +138,10 @@ class Accounts:
 
         def note(transfer: Transfer, times: float) -> None:
             size, seconds = traffic.get((transfer.axis, transfer.move), (0.0, 0.0))
-            traffic[transfer.axis, transfer.move] = size + transfer.size_bytes * times, seconds + transfer.seconds * times
+            traffic[transfer.axis, transfer.move] = (
+                size + transfer.size_bytes * times,
+                seconds + transfer.seconds * times,
+            )
 
         for cost, segments in self.costs(choices):
             for segment in segments:
@@ -175,7 +188,11 @@ class Accounts:
             outputs[space.node_of[value.producer]] += in_flight.get(self.stages[number], 0)
         for node in space.operators:
             for (number,) in node.segments:
-                copies[node] += number == replayed if number in self.recomputed else in_flight.get(self.stages[number], 0)
+                copies[node] += (
+                    number == replayed if number in self.recomputed else in_flight.get(self.stages[number], 0)
+                )
         for weight in space.weights:
-            copies[weight] = sum(any(self._position(number) == position for number in places) for places in weight.segments)
+            copies[weight] = sum(
+                any(self._position(number) == position for number in places) for places in weight.segments
+            )
         return copies, outputs

@@ -21,7 +21,9 @@ _RESHAPES = _names("view reshape _unsafe_view flatten unflatten squeeze unsqueez
 _PERMUTES = _names("permute transpose swapaxes swapdims t numpy_T mT movedim moveaxis")
 _SPLITS = _names("split split_with_sizes chunk tensor_split")
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
-_ELEMENTWISE_LOSSES = _names("mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
+_ELEMENTWISE_LOSSES = _names(
+    "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits"
+)
 _NONE, _MEAN, _SUM = 0, 1, 2
 
 
@@ -49,10 +51,16 @@ class Builder:
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         if earlier := made_by(x, "aten.reshape"):
             x = earlier["self"]
-        return x if x.shape == tuple(shape) else self.emit("aten.reshape.default", shape, x.dtype, self=x, shape=list(shape))
+        return (
+            x
+            if x.shape == tuple(shape)
+            else self.emit("aten.reshape.default", shape, x.dtype, self=x, shape=list(shape))
+        )
 
     def expand(self, x: Value, shape: Sequence[Size]) -> Value:
-        return x if x.shape == tuple(shape) else self.emit("aten.expand.default", shape, x.dtype, self=x, size=list(shape))
+        return (
+            x if x.shape == tuple(shape) else self.emit("aten.expand.default", shape, x.dtype, self=x, size=list(shape))
+        )
 
     def permute(self, x: Value, dims: Sequence[int]) -> Value:
         if earlier := made_by(x, "aten.permute"):
@@ -92,7 +100,9 @@ class Builder:
 
     def split(self, x: Value, dim: int, sizes: Sequence[Size]) -> list[Value]:
         parts = [Value((*x.shape[:dim], size, *x.shape[dim + 1 :]), x.dtype) for size in sizes]
-        return self.emit_many("aten.split_with_sizes.default", {"self": x, "split_sizes": list(sizes), "dim": dim}, parts)
+        return self.emit_many(
+            "aten.split_with_sizes.default", {"self": x, "split_sizes": list(sizes), "dim": dim}, parts
+        )
 
     def write_back(self, target: str, arguments: dict[str, Any], base: Value, new: Value) -> Value:
         """The value of ``base`` once ``new`` is written into the view of it that this call took."""
@@ -122,7 +132,11 @@ class Builder:
     def _view(self, name: str, given: dict[str, Any], like: Value) -> Value | None:
         x: Any = next(iter(given.values()), None)
         is_whole_slice = name == "slice" and like.shape == x.shape
-        if name in _COPIES or is_whole_slice or ("dropout" in name and not (given.get("train", 1) and given.get("p", 1))):
+        if (
+            name in _COPIES
+            or is_whole_slice
+            or ("dropout" in name and not (given.get("train", 1) and given.get("p", 1)))
+        ):
             return x
         if name in _CASTS:
             return self.cast(x, like.dtype)
@@ -140,16 +154,28 @@ class Builder:
         shape, dtype = like.shape, like.dtype
         if (fill := name.removeprefix("new_").removesuffix("_like")) in _FILLS:
             value = given["fill_value"] if fill == "full" else _FILLS[fill]
-            return self.emit("aten.full.default", shape, dtype, size=list(shape), fill_value=value, dtype=dtype, device=torch.device("cpu"))
+            return self.emit(
+                "aten.full.default",
+                shape,
+                dtype,
+                size=list(shape),
+                fill_value=value,
+                dtype=dtype,
+                device=torch.device("cpu"),
+            )
         if name in ("rand_like", "randn_like"):
-            return self.emit(f"aten.{name[:-5]}.default", shape, dtype, size=list(shape), dtype=dtype, device=torch.device("cpu"))
+            return self.emit(
+                f"aten.{name[:-5]}.default", shape, dtype, size=list(shape), dtype=dtype, device=torch.device("cpu")
+            )
         if name == "linear" and given["weight"].ndim == 2 and (given["bias"] is None or given["bias"].ndim == 1):
             return self.linear(given["input"], given["weight"], given["bias"], transposed=False)
         if name == "addmm" and given["self"].shape == shape[1:] and given["beta"] == given["alpha"] == 1:
             return self.linear(given["mat1"], given["mat2"], given["self"], transposed=True)
         if name == "embedding" and not given["scale_grad_by_freq"]:
             padding = given["padding_idx"] if given["padding_idx"] >= 0 else None
-            return self.emit("colo.embedding", shape, dtype, weight=given["weight"], ids=given["indices"], padding=padding)
+            return self.emit(
+                "colo.embedding", shape, dtype, weight=given["weight"], ids=given["indices"], padding=padding
+            )
         if name == "scaled_dot_product_attention":
             operands = {key: given[key] for key in ("query", "key", "value")}
             options = {"mask": given["attn_mask"], "dropout": given["dropout_p"], "causal": given["is_causal"]}
@@ -164,7 +190,12 @@ class Builder:
     def _cross_entropy(self, given: dict[str, Any], dtype: torch.dtype) -> Value | None:
         """A mean of per-rank means would be wrong, so take the sum, which splits, and divide by the count."""
         logits, labels, ignored = given["self"], given["target"], given["ignore_index"]
-        if given["weight"] is not None or given["reduction"] == _NONE or labels.dtype.is_floating_point or logits.ndim < 2:
+        if (
+            given["weight"] is not None
+            or given["reduction"] == _NONE
+            or labels.dtype.is_floating_point
+            or logits.ndim < 2
+        ):
             return None
         logits = self.permute(logits, [0, *range(2, logits.ndim), 1])
         if (flattened := made_by(logits, "aten.reshape")) and flattened["self"].shape[-1:] == logits.shape[-1:]:
@@ -175,7 +206,9 @@ class Builder:
         if given["reduction"] == _SUM:
             return total
         counted = self.emit("aten.ne.Scalar", labels.shape, torch.bool, self=labels, other=ignored)
-        return self.emit("aten.div.Tensor", (), dtype, self=total, other=self.emit("aten.sum.default", (), torch.long, self=counted))
+        return self.emit(
+            "aten.div.Tensor", (), dtype, self=total, other=self.emit("aten.sum.default", (), torch.long, self=counted)
+        )
 
 
 def _permutation(name: str, given: dict[str, Any]) -> list[int]:

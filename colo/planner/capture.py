@@ -55,7 +55,9 @@ def _examples(inputs: Sequence[Tensor], row_dims: Sequence[int | None], freedom:
         lengths = range(tensor.ndim) if not tensor.is_floating_point() else [1] * (tensor.ndim == 3)
         for dim in lengths if freedom == "all" else ():
             if dim != row_dim and shape[dim] > 1:
-                free[dim] = by_size.setdefault(shape[dim], sympy.Symbol(f"length{len(by_size)}", integer=True, positive=True))
+                free[dim] = by_size.setdefault(
+                    shape[dim], sympy.Symbol(f"length{len(by_size)}", integer=True, positive=True)
+                )
         if row_dim is not None and freedom != "none":
             shape[row_dim], free[row_dim] = max(2, shape[row_dim]), ROWS
         examples.append(torch.empty(shape, dtype=tensor.dtype))
@@ -83,7 +85,9 @@ def _export(model: nn.Module, inventory: Inventory, forward: Forward, inputs: li
     names: list[str] = []
     dynamic = (tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in symbols),)
     with swapped(model, _stand_ins(model, inventory)), _quiet(), torch.enable_grad():
-        program = torch.export.export(_Root(model, forward, symbols, names), tuple(inputs), dynamic_shapes=dynamic, strict=False)
+        program = torch.export.export(
+            _Root(model, forward, symbols, names), tuple(inputs), dynamic_shapes=dynamic, strict=False
+        )
     nodes = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
     given = [nodes[name] for name in program.graph_signature.user_inputs]
     renames, example = {}, {}
@@ -198,7 +202,11 @@ def _explain(error: Exception) -> str:
     while traceback:
         frames.append((traceback.tb_frame, traceback.tb_lineno))
         traceback = traceback.tb_next
-    own = [(f, line) for f, line in frames if f.f_globals.get("__name__", "").split(".")[0] not in ("torch", "colo", "contextlib")]
+    own = [
+        (f, line)
+        for f, line in frames
+        if f.f_globals.get("__name__", "").split(".")[0] not in ("torch", "colo", "contextlib")
+    ]
     where = f" at {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""
     if "DataDependent" in type(error).__name__:
         return f"its code branches on a tensor's value{where}"

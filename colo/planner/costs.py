@@ -92,7 +92,9 @@ class Pricing:
         self._links = cluster.links(self.mesh)
         self._reshardings: dict[object, Cost] = {}
 
-    def strategy(self, op: Operator, strategies: Sequence[Strategy], kept: Sequence[Value] | None = None) -> PricedStrategy:
+    def strategy(
+        self, op: Operator, strategies: Sequence[Strategy], kept: Sequence[Value] | None = None
+    ) -> PricedStrategy:
         """``kept`` are the saved values to charge here; by default all that are not weights."""
         site, handler = Site(op, strategies, self.mesh, self.sizes), handler_for(op)
         size = {value: site.numel(value) * self.itemsize(value) for value in (*op.inputs, *op.outputs)}
@@ -121,7 +123,9 @@ class Pricing:
             inputs=site.inputs,
             outputs=site.outputs,
             forward_memory=Footprint(saved, weight_bytes),
-            backward_memory=Footprint(made * (not is_view) + workspace, weight_bytes, input_gradients) if trains else Footprint(),
+            backward_memory=Footprint(made * (not is_view) + workspace, weight_bytes, input_gradients)
+            if trains
+            else Footprint(),
             output_bytes=made,
         )
 
@@ -136,7 +140,11 @@ class Pricing:
                 transfers = [self._transfer(*each, backward) for each in conversion.collectives(self.itemsize(value))]
                 cost.transfers += transfers
                 copied = conversion.elements_moved() * self.itemsize(value)
-                seconds = _seconds(transfers, backward) + copied / self._bytes_per_s + 4 * self._call_s * len(conversion.steps)
+                seconds = (
+                    _seconds(transfers, backward)
+                    + copied / self._bytes_per_s
+                    + 4 * self._call_s * len(conversion.steps)
+                )
                 setattr(cost, "backward_s" if backward else "forward_s", seconds)
         return self._reshardings[key]
 
@@ -170,12 +178,17 @@ class Pricing:
             weight_bytes=stored * at_rest * resident + used * itemsize * layout.kept,
             gradient_bytes=0 if not resident else whole_gradient or stored * 4 * trains,
             optimizer_bytes=stored * 4 * self.optimizer_tensors * trains * resident,
-            gathered_bytes=used * (itemsize * (layout.streams or not resident) + 4 * (self._emulated and itemsize == 2)),
+            gathered_bytes=used
+            * (itemsize * (layout.streams or not resident) + 4 * (self._emulated and itemsize == 2)),
             reducing_bytes=(used * 4 * (layout.streams or not resident) + stored * 4 * bool(scatters or sums)) * trains,
         )
 
     def itemsize(self, value: Value) -> int:
-        return 2 if self._native and (value.narrow or (value.kind == "weight" and value.ndim > 1)) else value.dtype.itemsize
+        return (
+            2
+            if self._native and (value.narrow or (value.kind == "weight" and value.ndim > 1))
+            else value.dtype.itemsize
+        )
 
     def _transfer(self, move: Move, axis: int, size: float, backward: bool) -> Transfer:
         return Transfer(move, axis, size, self._links[axis].seconds(move, size, self.mesh.shape[axis]), backward)
@@ -187,7 +200,9 @@ class Pricing:
         return Transfer(move, axis, size, seconds * (1 - self.cluster.overlap), backward)
 
 
-def conversions(mesh: Mesh, sizes: Sizes, value: Value, source: Layout, target: Layout) -> tuple[Conversion, Conversion]:
+def conversions(
+    mesh: Mesh, sizes: Sizes, value: Value, source: Layout, target: Layout
+) -> tuple[Conversion, Conversion]:
     """What an edge does to a value in forward, and to its gradient in backward. Lowering runs these very objects."""
     shape, units = sizes.shape(value), sizes.units(value)
     ends = (value_layout(source), value_layout(target)), (gradient_layout(target), gradient_layout(source))

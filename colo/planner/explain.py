@@ -44,7 +44,12 @@ def in_full(plan: Plan) -> str:
         kinds += [("budget", size_text(plan.budget_bytes))] if plan.budget_bytes else []
         parts.append(_table("Tensor memory of the fullest device, at its peak", ("kind", "size"), kinds))
         traffic = [
-            (f"{axis + bool(plan.pipeline)} ({plan.stage_mesh.shape[axis]} ranks)", move, size_text(size), time_text(seconds))
+            (
+                f"{axis + bool(plan.pipeline)} ({plan.stage_mesh.shape[axis]} ranks)",
+                move,
+                size_text(size),
+                time_text(seconds),
+            )
             for (axis, move), (size, seconds) in estimate.traffic.items()
         ]
         parts.append(_table("Communication of one rank in a step", ("axis", "collective", "size", "time"), traffic))

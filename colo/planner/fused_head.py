@@ -41,7 +41,15 @@ class _FusedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, labels: Tensor, ignored: int, window: Any, group: Any, train: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Any,
+        labels: Tensor,
+        ignored: int,
+        window: Any,
+        group: Any,
+        train: bool,
     ) -> Tensor:
         kind, ctx.shape, ctx.rows = x.device.type, x.shape, None
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
@@ -56,7 +64,9 @@ class _FusedHead(torch.autograd.Function):
         ctx.grads = None if len(x) <= step else _Gradients(ctx.needs_input_grad if train else (False,) * 3)
         with torch.autocast(kind, enabled=False):
             x, matrix = x.to(dtype), weight.to(dtype)
-            for rows, targets, keep in zip(x.split(step), (labels - start).split(step), counted.split(step), strict=True):
+            for rows, targets, keep in zip(
+                x.split(step), (labels - start).split(step), counted.split(step), strict=True
+            ):
                 logits = (rows @ matrix.T).float()
                 loss, slopes = _loss_and_slopes(logits if bias is None else logits.add_(bias), targets, keep, group)
                 total += loss

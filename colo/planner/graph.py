@@ -247,4 +247,6 @@ class Graph:
         if allowed.all():
             return "open"
         square = mask.ndim >= 2 and mask.shape[-1] == mask.shape[-2]
-        return "causal" if square and (allowed == torch.ones(mask.shape[-2:], dtype=torch.bool).tril()).all() else "other"
+        return (
+            "causal" if square and (allowed == torch.ones(mask.shape[-2:], dtype=torch.bool).tril()).all() else "other"
+        )

@@ -69,7 +69,12 @@ class _Model:
 
 
 def solve(
-    accounts: Accounts, options: Options, start: Choices, budget: float | None, seconds: float, least_memory: bool = False
+    accounts: Accounts,
+    options: Options,
+    start: Choices,
+    budget: float | None,
+    seconds: float,
+    least_memory: bool = False,
 ) -> tuple[Choices, bool]:
     """The best of ``options``, which include ``start``, and whether HiGHS proved it so. ``start`` must fit."""
     model = _Model()
@@ -90,10 +95,12 @@ def solve(
         _add_memory(model, accounts, picks, 1000 / budget, None, 1000 * (1 - 1e-8))
     # The last tenth of a percent of a knapsack takes most of its time.
     gap = GAP if budget is None or integers < 200 else 20 * GAP
-    values, proven = model.solve(integers, [picks[node][choice] for node, choice in start.items()], max(seconds, 0.01), gap)
+    values, proven = model.solve(
+        integers, [picks[node][choice] for node, choice in start.items()], max(seconds, 0.01), gap
+    )
     if values is None:
         return start, False
-    return {node: max(found, key=lambda choice: values[found[choice]]) for node, found in picks.items()}, proven  # noqa: B023
+    return {node: max(found, key=lambda choice: values[found[choice]]) for node, found in picks.items()}, proven
 
 
 def size_of(accounts: Accounts, options: Options) -> int:
@@ -114,7 +121,9 @@ def _by_layout(end: Any, picks: Mapping[Node, Mapping[Choice, int]], reading: bo
     return groups
 
 
-def _add_edge(model: _Model, accounts: Accounts, edge: Edge, picks: Mapping[Node, Mapping[Choice, int]], scale: float) -> None:
+def _add_edge(
+    model: _Model, accounts: Accounts, edge: Edge, picks: Mapping[Node, Mapping[Choice, int]], scale: float
+) -> None:
     sources, shared = _by_layout(edge.source, picks, reading=False), len(edge.readers) > 1
     paid: dict[tuple[Layout, Layout], int] = {}
     for reader in edge.readers:
@@ -132,7 +141,12 @@ def _add_edge(model: _Model, accounts: Accounts, edge: Edge, picks: Mapping[Node
 
 
 def _add_memory(
-    model: _Model, accounts: Accounts, picks: Mapping[Node, Mapping[Choice, int]], scale: float, slack: int | None, limit: float
+    model: _Model,
+    accounts: Accounts,
+    picks: Mapping[Node, Mapping[Choice, int]],
+    scale: float,
+    slack: int | None,
+    limit: float,
 ) -> None:
     for peak in accounts.peaks:
         terms = {

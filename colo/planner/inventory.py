@@ -38,7 +38,9 @@ class Inventory:
         self.aliases = {other: name for name, d in self.derived.items() for other in d.aliases if other != name}
         for tensor, paths in _by_identity(model.named_parameters(remove_duplicate=False)):
             if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-                raise ColoError(f"{paths[0]} is {tensor.dtype}, and colo trains fp32 weights. Call model.float() first.")
+                raise ColoError(
+                    f"{paths[0]} is {tensor.dtype}, and colo trains fp32 weights. Call model.float() first."
+                )
             name, matrix = paths[0], is_matrix(owner(model, paths[0])[0], tensor.shape)
             if found := next((parts[path] for path in paths if path in parts), None):
                 name, matrix = ".".join(found), matrix and found[1] == self.derived[found[0]].main
@@ -109,7 +111,9 @@ def find_blocks(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     for name, child in model.named_children():
         if name == "parametrizations":
             continue
-        listed = isinstance(model, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        listed = isinstance(model, nn.ModuleList | nn.Sequential) and not isinstance(
+            child, nn.ModuleList | nn.ModuleDict
+        )
         if listed and next(child.parameters(), None) is not None:
             blocks[prefix + name] = child
         else:

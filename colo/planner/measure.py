@@ -38,7 +38,10 @@ def _compute(device: str) -> dict[str, float]:
     side = 768 if device == "cpu" else 4096
 
     def tflops(dtype: torch.dtype) -> float:
-        matrix, result = torch.ones(side, side, dtype=dtype, device=device), torch.empty(side, side, dtype=dtype, device=device)
+        matrix, result = (
+            torch.ones(side, side, dtype=dtype, device=device),
+            torch.empty(side, side, dtype=dtype, device=device),
+        )
         return 2e-12 * side**3 / _seconds(lambda: torch.mm(matrix, matrix.T, out=result), device)
 
     def small_calls() -> None:
@@ -70,7 +73,9 @@ def _loopback() -> dict[str, float]:
             for work in (group.recv([theirs], 1 - me, 0), group.send([mine], 1 - me, 0)):
                 work.wait()
 
-        return [_seconds(lambda pair=pair: swap(*pair), rounds=15) for pair in (torch.ones(2, 16), torch.ones(2, 1 << 21))]  # type: ignore[misc]
+        return [
+            _seconds(lambda pair=pair: swap(*pair), rounds=15) for pair in (torch.ones(2, 16), torch.ones(2, 1 << 21))
+        ]  # type: ignore[misc]
 
     with ThreadPoolExecutor(2) as pool:
         small, large = next(iter(list(pool.map(rank, range(2)))))

@@ -46,7 +46,9 @@ def strategy_names(plan: Plan) -> dict[str, list[str]]:
 
 def to_dict(plan: Plan) -> dict[str, Any]:
     total, estimate = max(1, sum(entry.numel for entry in plan.entries.values())), plan.estimate
-    stored_split = (name for name, layout in plan.layouts.items() if ShardingSpec(plan.stage_mesh, layout.stored).split_axes)
+    stored_split = (
+        name for name, layout in plan.layouts.items() if ShardingSpec(plan.stage_mesh, layout.stored).split_axes
+    )
     stages = [
         {
             "modules": stage.modules,
@@ -74,7 +76,12 @@ def to_dict(plan: Plan) -> dict[str, Any]:
         "recomputed": plan.recomputed,
         "memory_mib": {kind: _round(size / _MIB) for kind, size in estimate.memory.items()} if estimate else {},
         "communication": [
-            {"axis": axis + bool(plan.pipeline), "collective": str(move), "mib": _round(size / _MIB), "seconds": _round(seconds)}
+            {
+                "axis": axis + bool(plan.pipeline),
+                "collective": str(move),
+                "mib": _round(size / _MIB),
+                "seconds": _round(seconds),
+            }
             for (axis, move), (size, seconds) in (estimate.traffic.items() if estimate else ())
         ],
         "stages": stages,

@@ -35,7 +35,10 @@ class _Rewriter(Builder):
             else:
                 self.replaced[operator.output], self.uses[new] = new, self.uses[operator.output]
         graph = self.graph
-        graph.outputs, graph.updates = substitute(graph.outputs, self._current), substitute(graph.updates, self._current)
+        graph.outputs, graph.updates = (
+            substitute(graph.outputs, self._current),
+            substitute(graph.updates, self._current),
+        )
         graph.operators = self.operators
         graph.operators = graph.needed_for(graph.results)
 
@@ -91,7 +94,9 @@ def _share_fixed_values(graph: Graph) -> None:
     def rule(_: _Rewriter, operator: Operator) -> Value | None:
         if operator.output.varies or len(operator.outputs) > 1:
             return None
-        key = repr((operator.target, substitute(operator.arguments, lambda a: id(a) if isinstance(a, Value) else repr(a))))
+        key = repr(
+            (operator.target, substitute(operator.arguments, lambda a: id(a) if isinstance(a, Value) else repr(a)))
+        )
         first = seen.setdefault(key, operator.output)
         return None if first is operator.output else first
 
@@ -181,7 +186,11 @@ def _rms_norm(build: _Rewriter, operator: Operator) -> Value | None:
                 if not (mean and square and square["self"] is x and square["exponent"] == 2 and isinstance(eps, float)):
                     continue
                 over_features = mean["keepdim"] and [dim % x.ndim for dim in mean["dim"] or ()] == [x.ndim - 1]
-                if over_features and isinstance(weight, Value) and (weight.shape, weight.dtype) == (x.shape[-1:], x.dtype):
+                if (
+                    over_features
+                    and isinstance(weight, Value)
+                    and (weight.shape, weight.dtype) == (x.shape[-1:], x.dtype)
+                ):
                     return build.emit("colo.rms_norm", x.shape, x.dtype, x=x, weight=weight, eps=eps)
     return None
 

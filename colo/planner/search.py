@@ -37,7 +37,9 @@ class Solution:
 def data_parallel(space: Space, rest: str = "whole") -> Choices:
     """Rows split on every axis, as far as the candidates allow, with weights resting this way."""
     operators = {node: node.preferring(node.data_parallel_rank) for node in space.operators}
-    weights = {node: node.preferring(lambda mode: (mode[1] != rest, mode[0] is not PARTIAL_GRAD)) for node in space.weights}
+    weights = {
+        node: node.preferring(lambda mode: (mode[1] != rest, mode[0] is not PARTIAL_GRAD)) for node in space.weights
+    }
     return {**operators, **weights}  # type: ignore[dict-item]
 
 
@@ -84,7 +86,9 @@ class Search:
                 recomputed = fewer
         return Solution(self.accounts(recomputed), solution.choices, solution.doubt)
 
-    def _improve(self, accounts: Accounts, choices: Choices, budget: float | None, least_memory: bool = False) -> Solution:
+    def _improve(
+        self, accounts: Accounts, choices: Choices, budget: float | None, least_memory: bool = False
+    ) -> Solution:
         nodes, axes = self._space.nodes, self._space.pricing.mesh.active_axes
         counts = {node: range(math.prod(map(len, node.candidates))) for node in nodes}
         if all(len(count) == 1 for count in counts.values()):

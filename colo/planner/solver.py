@@ -79,7 +79,9 @@ def _merit(solved: Solved, request: Request) -> tuple[float, float]:
     return max(solved.estimate.memory_bytes, request.budget_bytes), solved.estimate.step_s
 
 
-def prepare_search(graph: Graph, request: Request, timetable: Timetable, deadline: float) -> tuple[Space, list[str], Search]:
+def prepare_search(
+    graph: Graph, request: Request, timetable: Timetable, deadline: float
+) -> tuple[Space, list[str], Search]:
     segments = find_segments(graph, lambda value: (request.layouts.get(value.name), request.entries[value.name].matrix))
     whole, mesh = request.pricing, request.pricing.mesh
     rows = -(-whole.sizes.bindings.get(ROWS, 1) // (timetable.micro_batches * (mesh.size if request.replicas else 1)))
@@ -146,4 +148,6 @@ def conclude(solution: Solution, cuts: list[str]) -> Solved:
     unknown = [op for op in space.graph.operators if registered(op) is None] if program.mesh.size > 1 else []
     fallbacks = [f"{op.family} in {op.module or 'the model'}" for op in unknown]
     estimate = accounts.estimate(choices)
-    return Solved(program, layouts, accounts.timetable, cuts, estimate, solution.doubt, list(dict.fromkeys(fallbacks)), split)
+    return Solved(
+        program, layouts, accounts.timetable, cuts, estimate, solution.doubt, list(dict.fromkeys(fallbacks)), split
+    )

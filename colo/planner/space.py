@@ -44,7 +44,9 @@ class Node:
 
     def choices(self, current: Choice | None = None, axes: Sequence[int] = ()) -> list[Choice]:
         """All that are possible, or those that differ from ``current`` only on ``axes``."""
-        ranges = [range(len(c)) if current is None or a in axes else [current[a]] for a, c in enumerate(self.candidates)]
+        ranges = [
+            range(len(c)) if current is None or a in axes else [current[a]] for a, c in enumerate(self.candidates)
+        ]
         return [choice for choice in itertools.product(*ranges) if self.option(choice)]
 
     def restrict(self, axis: int, allowed: Any) -> None:
@@ -115,7 +117,9 @@ class WeightNode(Node):
         axes = tuple(axis for axis, (_, rest) in enumerate(picked) if rest != "whole")
         rests = {picked[axis][1] for axis in axes}
         sections = [(at, axes_of(used, at.dim)) for at in used if isinstance(at, Shard) and at.sections]
-        uneven = any(value.shape[at.dim] // sum(at.sections) % math.prod(mesh.shape[a] for a in cuts) for at, cuts in sections)
+        uneven = any(
+            value.shape[at.dim] // sum(at.sections) % math.prod(mesh.shape[a] for a in cuts) for at, cuts in sections
+        )
         if len(rests) > 1 or uneven or not fits(value, used, mesh, self.pricing.sizes):
             return None
         if not axes:
@@ -188,11 +192,15 @@ class Space:
             key, entry = tuple(place[1:] for place in found), entries[value.name]
             if key not in nodes:
                 exact = entry.trainable or exact_frozen
-                node = nodes[key] = WeightNode([], [], pricing=pricing, entry=entry, uses=len(users[value]), exact=exact)
+                node = nodes[key] = WeightNode(
+                    [], [], pricing=pricing, entry=entry, uses=len(users[value]), exact=exact
+                )
                 node.fixed = fixed.get(value.name)
                 node.seen_as = None if pricing is self.pricing else whole_layout(self.pricing.mesh)
                 modes = _weight_modes(value, asked[value])
-                node.candidates = [modes if size > 1 and not node.fixed else modes[:1] for size in self.pricing.mesh.shape]
+                node.candidates = [
+                    modes if size > 1 and not node.fixed else modes[:1] for size in self.pricing.mesh.shape
+                ]
             nodes[key].members.append(value)
             nodes[key].segments.append([place[0] for place in found])
         return list(nodes.values())
@@ -214,16 +222,25 @@ class Space:
         for value, found in readers.items() if mesh.size > 1 else ():
             source: Any = whole_layout(mesh)
             if value.producer or value.kind == "weight":
-                source = self.node_of[value.producer or value], value.producer.outputs.index(value) if value.producer else 0
+                source = (
+                    self.node_of[value.producer or value],
+                    value.producer.outputs.index(value) if value.producer else 0,
+                )
             distinct = list(dict.fromkeys(found))
-            edges.setdefault((source, value.shape, *distinct), Edge(value, source, distinct, [])).segments.append(place[value])
+            edges.setdefault((source, value.shape, *distinct), Edge(value, source, distinct, [])).segments.append(
+                place[value]
+            )
         return list(edges.values())
 
 
 def _weight_modes(value: Value, asked: Sequence[Placement]) -> list[WeightMode]:
     shards = [*(Shard(dim) for dim, size in enumerate(value.shape) if size > 1), *dict.fromkeys(asked)]
     shared: list[WeightMode] = [(PARTIAL_GRAD, rest) for rest in ("whole", "kept", "streamed")]
-    return [(REPLICATED, "whole"), *(shared if value.requires_grad else [(REPLICATED, "streamed")]), *((at, "whole") for at in shards)]
+    return [
+        (REPLICATED, "whole"),
+        *(shared if value.requires_grad else [(REPLICATED, "streamed")]),
+        *((at, "whole") for at in shards),
+    ]
 
 
 def _first_savers(graph: Graph) -> Iterator[tuple[Operator, list[Value]]]:

@@ -51,7 +51,10 @@ def balance(segments: Sequence[Segment], times: Sequence[tuple[float, float]], t
     def evenest(first: int, parts: int) -> tuple[float, tuple[int, ...]]:
         ends = range(first + 1, len(bounds) - parts + 1) if parts > 1 else [len(bounds) - 1]
         rests = ((end, evenest(end, parts - 1) if parts > 1 else (0.0, ())) for end in ends)
-        return min(((spent(forward, first, e) + spent(backward, first, e)) ** 2 + cost, (e, *rest)) for e, (cost, rest) in rests)
+        return min(
+            ((spent(forward, first, e) + spent(backward, first, e)) ** 2 + cost, (e, *rest))
+            for e, (cost, rest) in rests
+        )
 
     def duration(ends: Sequence[int]) -> float:
         spans = list(itertools.pairwise((0, *ends)))
@@ -61,7 +64,9 @@ def balance(segments: Sequence[Segment], times: Sequence[tuple[float, float]], t
     best = evenest(0, count)[1]
     while True:
         nudged = ((*best[:at], best[at] + by, *best[at + 1 :]) for at in range(count - 1) for by in (-1, 1))
-        better = min([best, *(ends for ends in nudged if all(a < b for a, b in itertools.pairwise((0, *ends))))], key=duration)
+        better = min(
+            [best, *(ends for ends in nudged if all(a < b for a, b in itertools.pairwise((0, *ends))))], key=duration
+        )
         if better == best:
             return [list(points)[end - 1] for end in best[:-1]]
         best = better

@@ -49,7 +49,9 @@ class Updater:
         self.optimizer = factory(list(self.handles.items()) or spare)
         given = {id(tensor) for tensor in (*self.handles.values(), spare[0][1])}
         if any(id(tensor) not in given for group in self.optimizer.param_groups for tensor in group["params"]):
-            raise ColoError("The optimizer factory must use the (name, tensor) pairs that it is given, not the model's own.")
+            raise ColoError(
+                "The optimizer factory must use the (name, tensor) pairs that it is given, not the model's own."
+            )
 
     def squared_norm(self, weights: Sequence[Trained]) -> Tensor | None:
         """The sum of the squares of these weights' gradients, in float64."""
@@ -80,7 +82,9 @@ class Updater:
             weight.grad = None
 
     def _has_state(self, weight: Trained) -> bool:
-        stateless = isinstance(self.optimizer, optim.SGD) and not any(g["momentum"] for g in self.optimizer.param_groups)
+        stateless = isinstance(self.optimizer, optim.SGD) and not any(
+            g["momentum"] for g in self.optimizer.param_groups
+        )
         return stateless or bool(self.optimizer.state.get(self.handles[weight.name]))
 
     def _resting(self, weight: Trained) -> Tensor:

@@ -128,7 +128,9 @@ class Group:
 
         def finish() -> list[Tensor]:
             # The order of the sum must not depend on who adds, except that two terms commute.
-            terms = [tensors, *copies.values()] if self.size == 2 else [copies.get(m, tensors) for m in range(self.size)]
+            terms = (
+                [tensors, *copies.values()] if self.size == 2 else [copies.get(m, tensors) for m in range(self.size)]
+            )
             return _sum_into_first(terms)
 
         return self._swap(dict.fromkeys(self._others, tensors), copies, finish)

@@ -123,7 +123,9 @@ class Conversion:
 
     def seconds(self, links: Sequence[Link], itemsize: int = 4) -> float:
         """The price, given one link for each mesh axis."""
-        return sum(links[axis].seconds(move, size, self.mesh.shape[axis]) for move, axis, size in self.collectives(itemsize))
+        return sum(
+            links[axis].seconds(move, size, self.mesh.shape[axis]) for move, axis, size in self.collectives(itemsize)
+        )
 
     def __call__(self, local: Tensor) -> Tensor:
         """Collective. The input is left as it was."""

@@ -18,9 +18,7 @@ from colo.tensor.parameter import ColoParameter
 _active: list[OpHook] = []
 
 _FACTS = frozenset(
-    "shape size ndim dim ndimension numel nelement __len__ dtype device layout is_cuda is_cpu is_meta is_sparse "
-    "is_nested is_quantized is_floating_point is_complex element_size get_device requires_grad is_leaf grad grad_fn "
-    "retains_grad names output_nr _version".split()
+    ["shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_floating_point", "is_complex", "element_size", "get_device", "requires_grad", "is_leaf", "grad", "grad_fn", "retains_grad", "names", "output_nr", "_version"]
 )
 
 

@@ -34,7 +34,9 @@ class Mesh:
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
         if not 1 <= len(self.shape) <= 3 or min(self.shape) < 1:
-            raise ColoError(f"mesh={self} is not a mesh. Give one to three sizes of 1 or more, such as 2, 2x4 or 2x2x2.")
+            raise ColoError(
+                f"mesh={self} is not a mesh. Give one to three sizes of 1 or more, such as 2, 2x4 or 2x2x2."
+            )
 
     @classmethod
     def parse(cls, text: str | int | Mesh) -> Mesh:

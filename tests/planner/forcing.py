@@ -79,5 +79,3 @@ def recorded(mesh):
         watch("all_to_all", "all-to-all", lambda part, *_: part.nbytes),
     ):
         yield totals
-
-

@@ -24,11 +24,22 @@ class Zoo(nn.Module):
         torch.manual_seed(0)
         self.first, self.fused, self.head = nn.Linear(8, 8), nn.Linear(8, 24), nn.Linear(8, 12)
         self.stacked, self.table = nn.Linear(8, 16), nn.Embedding(12, 8, padding_idx=7)
-        self.matrix, self.vector, self.cube = (nn.Parameter(torch.randn(shape) / 3) for shape in ((8, 4), (8,), (4, 8, 4)))
-        self.convolutions = nn.ModuleDict(
-            {"plain": nn.Conv2d(4, 4, 3, padding=1), "grouped": nn.Conv2d(4, 8, 1, groups=4), "up": nn.ConvTranspose1d(4, 8, 2)}
+        self.matrix, self.vector, self.cube = (
+            nn.Parameter(torch.randn(shape) / 3) for shape in ((8, 4), (8,), (4, 8, 4))
         )
-        self.layer, self.batch, self.group, self.rms = nn.LayerNorm(8), nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.RMSNorm(8)
+        self.convolutions = nn.ModuleDict(
+            {
+                "plain": nn.Conv2d(4, 4, 3, padding=1),
+                "grouped": nn.Conv2d(4, 8, 1, groups=4),
+                "up": nn.ConvTranspose1d(4, 8, 2),
+            }
+        )
+        self.layer, self.batch, self.group, self.rms = (
+            nn.LayerNorm(8),
+            nn.BatchNorm1d(4),
+            nn.GroupNorm(2, 4),
+            nn.RMSNorm(8),
+        )
         self.still = nn.BatchNorm1d(4).eval()
 
     def forward(self, x, labels):
@@ -76,10 +87,20 @@ class Reductions(Zoo):
 
 class Shapes(Zoo):
     def results(self, h, labels):
-        yield from (h.reshape(-1, 32), h.reshape(-1, 8), h.reshape(-1, 8, 4), h.permute(2, 0, 1), h[:, None].expand(-1, 2, -1, -1))
+        yield from (
+            h.reshape(-1, 32),
+            h.reshape(-1, 8),
+            h.reshape(-1, 8, 4),
+            h.permute(2, 0, 1),
+            h[:, None].expand(-1, 2, -1, -1),
+        )
         yield from (h[:, 1:3], h[:, 2], *h.split([2, 6], -1), torch.cat([h, h * 2], 1), torch.stack([h, -h], 2))
         yield from (F.pad(h, (1, 1)), h.tril(), h.repeat(1, 2, 1), F.one_hot(labels, 12) * h[..., :1])
-        yield from (self.matrix[labels % 8], h.index_select(2, torch.arange(4) * 2), h.gather(2, (labels % 8)[..., None]))
+        yield from (
+            self.matrix[labels % 8],
+            h.index_select(2, torch.arange(4) * 2),
+            h.gather(2, (labels % 8)[..., None]),
+        )
         yield from (torch.where(labels[..., None] > 5, h, torch.ones_like(h)), h / self.vector.exp() - h)
         changed = h.clone()
         view = changed[:, 1]
@@ -95,7 +116,10 @@ ZOOS = [Products, Attention, Reductions, Shapes]
 
 def _batch(rows):
     generator = torch.Generator().manual_seed(rows)
-    return {"x": torch.randn(rows, 4, 8, generator=generator), "labels": torch.randint(12, (rows, 4), generator=generator)}
+    return {
+        "x": torch.randn(rows, 4, 8, generator=generator),
+        "labels": torch.randint(12, (rows, 4), generator=generator),
+    }
 
 
 def _force_each(zoo):
@@ -191,7 +215,9 @@ def _with_and_without_a_handler():
 
 def test_unknown_operator_runs_replicated_until_a_user_registers_a_handler():
     before, after = run_on_ranks(2, _with_and_without_a_handler)[0]
-    assert before["fallbacks"] == ["colo_tests.cube in the model"] and before["operators"][":cube"][0].startswith("replicate")
+    assert before["fallbacks"] == ["colo_tests.cube in the model"] and before["operators"][":cube"][0].startswith(
+        "replicate"
+    )
     assert after["fallbacks"] == [] and after["operators"][":cube"][0].startswith("split")
 
 

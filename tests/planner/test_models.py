@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from tests.harness import run_on_ranks
-from tests.parity import assert_matches, check
+from tests.parity import assert_matches, check, start
 from tests.planner.forcing import at_random, one_capture
 from tests.reference import _DECODER, make_batch, make_model
 
@@ -42,7 +42,9 @@ def test_solved_and_random_plans_match_one_process(name):
 
 @pytest.mark.parametrize("mesh", ["1x3", "2x4"])
 def test_vocabulary_of_65_and_two_key_value_heads_match(mesh):
-    plan = check("llama", mesh, shapes=[(8, 9), (3, 6)], parallel="tp", options={"num_hidden_layers": 1}, evaluate=(1, 5))
+    plan = check(
+        "llama", mesh, shapes=[(8, 9), (3, 6)], parallel="tp", options={"num_hidden_layers": 1}, evaluate=(1, 5)
+    )
     assert plan["compute_sharded_fraction"] > 0.7
 
 
@@ -62,12 +64,10 @@ def test_unequal_fused_projections_split_and_a_mask_that_stops_being_causal_is_k
 
 
 def _dropout(seed):
-    from tests.parity import start
-
     model, batch = make_model("gpt2", n_layer=1, resid_pdrop=0.5, attn_pdrop=0.5), make_batch("gpt2", 1)
     batch = {key: value.repeat(4, 1) for key, value in batch.items()}
     results = []
-    with one_capture(), at_random(seed):
+    with one_capture():
         for recompute in (False, True):
             with at_random(seed):
                 engine = start(copy.deepcopy(model), batch, mesh="2x2", recompute=recompute)

@@ -171,7 +171,10 @@ def by_label(
     """
     operands = list(zip(op.inputs, inputs, strict=True))
     longer = [[label if size != 1 else None for label, size in zip(ls, v.shape, strict=True)] for v, ls in operands]
-    results = [[label if size != 1 else None for label, size in zip(ls, v.shape, strict=True)] for v, ls in zip(op.outputs, outputs, strict=True)]
+    results = [
+        [label if size != 1 else None for label, size in zip(ls, v.shape, strict=True)]
+        for v, ls in zip(op.outputs, outputs, strict=True)
+    ]
     for label in dict.fromkeys(label for labels in (*results, *longer) for label in labels if label is not None):
         if all(labels.count(label) <= 1 for labels in longer):
             yield Strategy(

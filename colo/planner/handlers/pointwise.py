@@ -45,7 +45,9 @@ class PointwiseHandler(OperatorHandler):
         if op.family in ("aten.where", "aten.masked_fill"):
             return [value for value in inputs if not value.dtype.is_floating_point]
         if op.family == "aten.mul":
-            return [value for value, other in zip(inputs, inputs[::-1], strict=True) if other.requires_grad] * (len(inputs) - 1)
+            return [value for value, other in zip(inputs, inputs[::-1], strict=True) if other.requires_grad] * (
+                len(inputs) - 1
+            )
         return inputs
 
     def is_view(self, op: Operator) -> bool:

@@ -44,7 +44,9 @@ class ProductHandler(OperatorHandler):
             if strategy.output == [PARTIAL_SUM] and (addend := self.addend(op)):
                 # Only one rank may add it.
                 placements = zip(op.inputs, strategy.inputs, strict=True)
-                strategy = dataclasses.replace(strategy, inputs=tuple(PARTIAL_SUM if v is addend else at for v, at in placements))
+                strategy = dataclasses.replace(
+                    strategy, inputs=tuple(PARTIAL_SUM if v is addend else at for v, at in placements)
+                )
             yield strategy
 
     def flops(self, site: Site) -> float:
@@ -98,7 +100,9 @@ class EinsumHandler(ProductHandler):
         given, arrow, result = op["equation"].replace(" ", "").partition("->")
         terms = given.split(",")
         if not arrow:
-            result = "..." + "".join(sorted(letter for letter in set(given) if letter.isalpha() and given.count(letter) == 1))
+            result = "..." + "".join(
+                sorted(letter for letter in set(given) if letter.isalpha() and given.count(letter) == 1)
+            )
 
         def expand(term: str, value: Value) -> Labels:
             before, _, after = term.partition("...")
@@ -121,11 +125,17 @@ class ConvolutionHandler(ProductHandler):
         yield from super().strategies(op)
         if op["groups"] > 1:
             channels = Shard(op.output.ndim - op["weight"].ndim + 1)
-            yield Strategy("split groups", (channels, Shard(0), Shard(0))[: len(op.inputs)], channels, even=op["groups"])
+            yield Strategy(
+                "split groups", (channels, Shard(0), Shard(0))[: len(op.inputs)], channels, even=op["groups"]
+            )
 
     def flops(self, site: Site) -> float:
         op = site.op
-        return 2.0 * site.numel(op["input"] if "transpose" in op.target else op.output) * math.prod(site.shape(op["weight"])[1:])
+        return (
+            2.0
+            * site.numel(op["input"] if "transpose" in op.target else op.output)
+            * math.prod(site.shape(op["weight"])[1:])
+        )
 
     def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:
         op = site.op
@@ -180,7 +190,11 @@ class FusedHeadHandler(OperatorHandler):
 
     def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:
         axes = site.axes(site.op["weight"], 0)
-        return site.op.function, {**site.op.arguments, "window": _window(site), "group": site.group(axes) if axes else None}
+        return site.op.function, {
+            **site.op.arguments,
+            "window": _window(site),
+            "group": site.group(axes) if axes else None,
+        }
 
 
 @register_handler("colo.attention")

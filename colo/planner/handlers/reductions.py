@@ -123,8 +123,12 @@ class ClassLossHandler(OperatorHandler):
             yield from by_label(op, first[:2] + [[None]] * bool(op["weight"]), first[2:])
 
 
-@register_handler(*(f"aten.{a}{kind}_pool{n}d" for a in ("", "adaptive_") for kind in ("max", "avg") for n in (1, 2, 3)))
-@register_handler(*aten("upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d"))
+@register_handler(
+    *(f"aten.{a}{kind}_pool{n}d" for a in ("", "adaptive_") for kind in ("max", "avg") for n in (1, 2, 3))
+)
+@register_handler(
+    *aten("upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d")
+)
 class PoolingHandler(OperatorHandler):
     def strategies(self, op: Operator) -> Iterator[Strategy]:
         space = int(op.family[-2])

@@ -53,7 +53,9 @@ def _regroupings(old: Sequence[Size], new: Sequence[Size]) -> Iterator[tuple[lis
         counts = itertools.product(range(1, len(sources) + 1), range(1, len(targets) + 1))
         for taken, made in sorted(counts, key=sum):
             difference = math.prod(old[dim] for dim in sources[:taken]) - math.prod(new[dim] for dim in targets[:made])
-            if difference == 0 or (not isinstance(difference, int) and difference.has(sympy.Add) and difference.expand() == 0):
+            if difference == 0 or (
+                not isinstance(difference, int) and difference.has(sympy.Add) and difference.expand() == 0
+            ):
                 break
         else:
             return
@@ -72,7 +74,9 @@ class ReshapeHandler(RearrangingHandler):
             elif isinstance(before, int) and isinstance(after, int):
                 yield Strategy(f"split dim {target}", (Shard(source),), Shard(target), even=math.gcd(before, after))
             if x.sections and source == x.ndim - 1 and inner and len(set(x.sections)) == 1 and len(x.sections) == after:
-                yield Strategy("split each section", (Shard(source, (1,) * after),), Shard(inner[0]), even=new[inner[0]])
+                yield Strategy(
+                    "split each section", (Shard(source, (1,) * after),), Shard(inner[0]), even=new[inner[0]]
+                )
 
     def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:
         return site.op.function, {**site.op.arguments, "shape": site.shape(site.op.output)}
@@ -106,7 +110,10 @@ class SliceHandler(RearrangingHandler):
 class SplitHandler(SliceHandler):
     def splits(self, op: Operator) -> Iterator[Strategy]:
         yield from super().splits(op)
-        if (sections := op["self"].sections) and (op["dim"], tuple(op["split_sizes"])) == (op.output.ndim - 1, sections):
+        if (sections := op["self"].sections) and (op["dim"], tuple(op["split_sizes"])) == (
+            op.output.ndim - 1,
+            sections,
+        ):
             whole = Shard(op["dim"], proportions(sections))
             yield Strategy("split each section", (whole,), Shard(op["dim"]), even=math.gcd(*sections))
 
@@ -168,7 +175,11 @@ class IndexHandler(OperatorHandler):
             return
         dims = [op["dim"] % max(x.ndim, 1)] if "dim" in op.arguments else [d for d, i in enumerate(op["indices"]) if i]
         # Indices that are apart, or masks, put the output's dims in another order.
-        if dims == list(range(dims[0], dims[-1] + 1)) and all(index.dtype.itemsize >= 4 for index in indices) and x.ndim:
+        if (
+            dims == list(range(dims[0], dims[-1] + 1))
+            and all(index.dtype.itemsize >= 4 for index in indices)
+            and x.ndim
+        ):
             end = op.output.ndim - (x.ndim - dims[-1] - 1)
             source = [*output[: dims[0]], *[None] * len(dims), *output[end:]]
             yield from by_label(op, [source, *(broadcast(index, output[dims[0] : end]) for index in indices)], [output])
