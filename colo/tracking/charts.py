@@ -20,16 +20,16 @@ class Series:
     colour: str = COLOURS[0]
 
 
-def line_chart(title: str, series: Sequence[Series], *, legend: bool = False, width: int = 520) -> str:
+def line_chart(title: str, series: Sequence[Series], *, legend: bool = False, from_zero: bool = False) -> str:
     """Values against the step. Empty if there is nothing to draw."""
     drawn = [(line, _thin([p for p in line.points if math.isfinite(p[1])])) for line in series]
     drawn = [(line, points) for line, points in drawn if points]
     if not drawn:
         return ""
-    height, left, right, top, bottom = 230, 58, 18, 8, 24
+    width, height, left, right, top, bottom = 520, 200, 58, 18, 8, 24
     xs, ys = zip(*(point for _, points in drawn for point in points), strict=True)
     x_low, x_high = min(0, *xs), max(1, *xs)
-    y_ticks = _ticks(min(ys), max(ys))
+    y_ticks = _ticks(min(0, *ys) if from_zero else min(ys), max(ys))
 
     def x_at(x: float) -> float:
         return left + (x - x_low) / (x_high - x_low) * (width - left - right)
@@ -84,7 +84,7 @@ def timeline_chart(timeline: dict[str, Any]) -> str:
                 parts.append(_text(x + ms * scale / 2, rank * row + 17, str(event["micro_batch"]), style="inside"))
     kinds = {event["kind"] for event in events}
     keys = "".join(swatch(colour, kind) for kind, colour in _KINDS.items() if kind in kinds)
-    return _figure(f"One step, with a bubble of {timeline['bubble']:.1%}", keys, width, height, parts)
+    return _figure(f"One step of the pipeline, with a bubble of {timeline['bubble']:.1%}", keys, width, height, parts)
 
 
 def swatch(colour: str, name: str) -> str:

@@ -82,16 +82,16 @@ def write_run_report(run_dir: Path, config: dict[str, Any], plan_text: str) -> P
         Series("validation", _validation_points(rows, summary), COLOURS[1]),
     ]
     charts = [line_chart("Loss", losses, legend=True)]
-    charts += [line_chart(title, [Series(title, _points(rows, key))]) for key, title in _CURVES.items()]
+    charts += [line_chart(title, [Series(title, _points(rows, key))], from_zero=True) for key, title in _CURVES.items()]
     about = [f"{key} {value}" for key, value in summary["layout"].items() if value != "none"]
     about.append(f"{summary['parameters']:,} parameters")
     body = [f"<h1>{escape(run_dir.name)}</h1><p>{_status(summary['status'])} · {escape(' · '.join(about))}</p>"]
     body.append(_tiles(summary, _FIGURES))
     if summary.get("error"):
         body.append(f"<h2>Error</h2>{_pre(summary['error'], wrap=True)}<h2>Curves</h2>")
-    body.append(f'<div class="charts">{"".join(charts)}</div>')
     if timeline := read_json(run_dir / "timeline.json"):
-        body.append(f"<h2>Pipeline</h2>{timeline_chart(timeline)}")
+        body.append(f'<div class="charts">{timeline_chart(timeline)}</div>')
+    body.append(f'<div class="charts">{"".join(charts)}</div>')
     if summary.get("sample"):
         body.append(f"<h2>Sample</h2>{_pre(summary['sample'], wrap=True)}")
     body.append(f"<h2>Plan</h2>{_tiles(read_json(run_dir / 'plan.json'), _PLAN_FIGURES)}{_pre(plan_text)}")

@@ -67,7 +67,7 @@ def test_any_values_are_drawn_inside_the_chart(values):
     chart = line_chart("t", [Series("s", list(enumerate(values, 1)))])
     points = [point.split(",") for point in re.search('points="(.*?)"', chart)[1].split()]
     assert len(points) == sum(map(math.isfinite, values))
-    assert all(0 <= float(x) <= 520 and 0 <= float(y) <= 230 for x, y in points)
+    assert all(0 <= float(x) <= 520 and 0 <= float(y) <= 200 for x, y in points)
 
 
 def test_a_long_curve_is_thinned_without_losing_a_spike():
