@@ -25,10 +25,10 @@ from colo.pipeline.timeline import Timeline
 from colo.planner.inventory import Inventory, find_blocks, install
 from colo.planner.plan import Plan
 from colo.planner.timetable import Timetable
-from colo.planning import make_plan, objective_of, on_first_rank, plan_for
+from colo.planning import make_plan, plan_for
 from colo.precision.stores import Memory
 from colo.precision.update import OptimizerFactory, Updater
-from colo.process import join_ranks, keep_freed_memory
+from colo.process import join_ranks, keep_freed_memory, on_first_rank
 from colo.programs import Programs
 from colo.setup import Setup
 from colo.state import State, weight_reader
@@ -36,6 +36,7 @@ from colo.tensor import LocalShard
 from colo.tensor.collectives import Group
 from colo.tensor.mesh import world_rank, world_size
 from colo.tensor.seeds import derive
+from colo.tracing import objective_of
 
 __all__ = ["Engine", "EvalResult", "StepResult", "make_plan", "prepare"]
 
@@ -109,8 +110,8 @@ def prepare(
         transport.connect(setup.mesh)
     if setup.precision.is_emulated(device.type):
         logger.info("This device has no bf16 instructions: weights are stored in bf16, and multiplied in fp32.")
-    if device.type == "cpu" and not setup.offload:
-        keep_freed_memory()
+    if device.type == "cpu":
+        keep_freed_memory(not setup.offload)
     return Engine(model, inventory, setup, plan, sharded, programs, updater, device)
 
 

@@ -6,33 +6,27 @@ import dataclasses
 import functools
 import math
 import pickle
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from colo.errors import ColoError
 from colo.parallel import DDP, FSDP, Auto, TensorParallel, Zero
 from colo.parallel.strategies import Parallel
 from colo.pipeline import batches
-from colo.pipeline.objective import Objective
 from colo.planner import LocalCluster, Plan, Pricing, plan_file, rewrites
 from colo.planner.accounts import Estimate
-from colo.planner.capture import capture
 from colo.planner.explain import size_text
 from colo.planner.graph import CaptureError, Graph, Sizes
 from colo.planner.inventory import Inventory, find_blocks
-from colo.planner.program import Program, stages_using
+from colo.planner.program import positions_of
 from colo.planner.solver import Request, Solved, solve
 from colo.planner.timetable import Timetable
 from colo.precision.update import OptimizerFactory, require_elementwise
 from colo.setup import Setup
-from colo.tensor import groups
-from colo.tensor.mesh import world_rank, world_size
-
-_Result = TypeVar("_Result")
+from colo.tracing import batch_signature, graph_of, model_signature
 
 
 def make_plan(
@@ -71,67 +65,6 @@ def plan_for(
     return plan
 
 
-def objective_of(model: nn.Module, setup: Setup) -> Objective:
-    return Objective(model, setup.targets, setup.metrics, setup.batch_dims)
-
-
-def on_first_rank(work: Callable[[], _Result]) -> _Result:
-    """Collective. One rank works and all get its result or its error, since a timed solver may answer each otherwise."""
-    if world_size() == 1:
-        return work()
-    box: list[Any] = [None]
-    if world_rank() == 0:
-        try:
-            box = [work()]
-        except ColoError as error:
-            box = [error]
-    dist.broadcast_object_list(box, 0, groups.host_group(), device=torch.device("cpu"))
-    if isinstance(box[0], ColoError):
-        raise box[0]
-    return box[0]
-
-
-def signature_of(model: nn.Module, batch: Any, with_metrics: bool) -> Any:
-    """All that a capture bakes in, besides sizes."""
-    leaves, paths, _ = batches.flatten(batch)
-    kinds = [leaf.dtype if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves]
-    return tuple(paths), tuple(kinds), with_metrics, tuple(module.training for module in model.modules())
-
-
-def graph_of(model: nn.Module, inventory: Inventory, setup: Setup, batch: Any, with_metrics: bool) -> Graph:
-    leaves, paths, rebuild = batches.flatten(batch)
-    dims = batches.batch_dims(batch, setup.batch_dims)
-    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    for path, leaf in zip(paths, leaves, strict=True):
-        if not isinstance(leaf, Tensor | int | float | str | None):
-            raise CaptureError(f"the batch's {path} is a {type(leaf).__name__}, whose content a graph would freeze")
-
-    def forward(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-        given = dict(zip(places, tensors, strict=True))
-        return objective_of(model, setup)(
-            rebuild([given.get(at, leaf) for at, leaf in enumerate(leaves)]), with_metrics
-        )
-
-    return rewrites.tidy(capture(model, inventory, forward, [leaves[at] for at in places], [dims[at] for at in places]))
-
-
-def positions_of(program: Program, positions: int) -> dict[str, tuple[int, ...]]:
-    """The places on the pipeline's axis that read each weight or update each buffer."""
-    using = stages_using(program.segments, program.stages)
-    found = {
-        v.name: tuple(sorted({s % positions for s in stages})) for v, stages in using.items() if v.kind == "weight"
-    }
-    stage_of = {op: stage for seg, stage in zip(program.segments, program.stages, strict=True) for op in seg.operators}
-    for name, value in program.graph.updates.items():
-        writer = stage_of.get(value.producer, 0)  # type: ignore[arg-type]
-        if any(v.name == name and stages != {writer} for v, stages in using.items()):
-            raise ColoError(
-                f"The buffer {name} is updated in one stage and read in another. Set pipeline.cuts to keep them together."
-            )
-        found[name] = (writer % positions,)
-    return found
-
-
 class _Planner:
     def __init__(self, model: nn.Module, inventory: Inventory, setup: Setup, batch: Any, state_tensors: int) -> None:
         self._model, self._inventory, self._setup, self._batch = model, inventory, setup, batch
@@ -164,10 +97,10 @@ class _Planner:
             isinstance(parallel, Auto) or (setup.parallel.memory_gb and not predict)
         ):
             least = solved.estimate.memory_bytes / 2**30
-            digits = 2 - math.floor(math.log10(least))
+            unit = 10.0 ** (math.floor(math.log10(least)) - 2)
             raise ColoError(
                 f"No parallel={parallel.name} plan on mesh={setup.mesh} fits in {size_text(self._budget)} a device. "
-                f"The least that would fit is parallel.memory_gb={math.ceil(least * 10**digits * 1.0001) / 10**digits:g}. "
+                f"The least that would fit is parallel.memory_gb={math.ceil(least * 1.0001 / unit) * unit:g}. "
                 "Raise it, or use more ranks, shorter rows, precision=bf16, reparam=lora or offload."
             )
         plan = self._from_solved(parallel, solved) if needs_graph else self._eager(parallel, solved)
@@ -290,7 +223,7 @@ class _Planner:
             timetable=solved.timetable if setup.pipeline else None,
             cuts=solved.cuts,
             positions_of=positions_of(program, len(solved.timetable.rows)),
-            batch_signature=signature_of(self._model, self._batch, with_metrics=False),
+            signature=(model_signature(self._model), batch_signature(self._batch), False),
             pricing=self._pricing(Sizes({})),
             fallbacks=solved.fallbacks,
             split_when_used=solved.split_when_used,

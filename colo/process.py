@@ -1,17 +1,21 @@
-"""Settings of the process that a rank runs in."""
+"""The process that a rank runs in: its device, its peers and its allocator."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import platform
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from colo.errors import ColoError
 from colo.tensor import groups
+from colo.tensor.mesh import world_rank, world_size
 
+_Result = TypeVar("_Result")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
@@ -37,3 +41,19 @@ def keep_freed_memory(keep: bool = True) -> None:
     libc.mallopt(_MMAP_THRESHOLD, 2**25 if keep else 2**20)
     libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**21)
     libc.malloc_trim(0)
+
+
+def on_first_rank(work: Callable[[], _Result]) -> _Result:
+    """Collective. One rank works and all get its result or its error, since a timed solver's answers could differ."""
+    if world_size() == 1:
+        return work()
+    box: list[Any] = [None]
+    if world_rank() == 0:
+        try:
+            box = [work()]
+        except ColoError as error:
+            box = [error]
+    dist.broadcast_object_list(box, 0, groups.host_group(), device=torch.device("cpu"))
+    if isinstance(box[0], ColoError):
+        raise box[0]
+    return box[0]

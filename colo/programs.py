@@ -18,11 +18,12 @@ from colo.pipeline.objective import MicroBatch
 from colo.planner import Plan, plan_file, rewrites
 from colo.planner.graph import CaptureError
 from colo.planner.inventory import Inventory
-from colo.planner.program import Program
+from colo.planner.program import Program, positions_of
 from colo.planner.solver import Request, solve
 from colo.planner.timetable import Timetable
-from colo.planning import graph_of, on_first_rank, positions_of, signature_of
+from colo.process import on_first_rank
 from colo.setup import Setup
+from colo.tracing import batch_signature, graph_of, model_signature
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Programs:
     def __init__(self, model: nn.Module, inventory: Inventory, plan: Plan, setup: Setup, runtime: Runtime) -> None:
         assert plan.program
         self._model, self._inventory, self._plan, self._setup, self._runtime = model, inventory, plan, setup, runtime
-        self._programs: dict[Any, list[Program]] = {plan.batch_signature: [plan.program]}
+        self._programs: dict[Any, list[Program]] = {plan.signature: [plan.program]}
         self._chosen: dict[Any, Program] = {}
         self._lower = functools.lru_cache(_LOWERED_SHAPES)(self._lower_anew)
         self._compiled = 0
@@ -59,15 +60,13 @@ class Programs:
         self, dealt: Sequence[Sequence[MicroBatch]], mine: int, with_metrics: bool
     ) -> list[Mapping[int, _Stage]]:
         """Collective: this rank's stages for each of its micro-batches. All ranks look at all, to capture together."""
-        found = [
-            [self._find(micro.batch, with_metrics and self._setup.metrics is not None) for micro in row]
-            for row in dealt
-        ]
+        model, measures = model_signature(self._model), with_metrics and self._setup.metrics is not None
+        found = [[self._find(model, micro.batch, measures) for micro in row] for row in dealt]
         self.output_names = list(found[0][0][0].graph.outputs)
         return [self._lower(program, shapes, not with_metrics) for program, shapes in found[mine]]
 
-    def _find(self, batch: Any, with_metrics: bool) -> tuple[Program, Any]:
-        signature = signature_of(self._model, batch, with_metrics)
+    def _find(self, model: Any, batch: Any, with_metrics: bool) -> tuple[Program, Any]:
+        signature = model, batch_signature(batch), with_metrics
         shapes = tuple(tuple(tensor.shape) for tensor in _tensors(batch))
         if (signature, shapes) not in self._chosen:
             known = self._programs.setdefault(signature, [])

@@ -46,7 +46,7 @@ class DiskOffload:
         folder = self._folder()
         if (free := shutil.disk_usage(folder).free) < size_bytes:
             raise ColoError(
-                f"offload=disk needs {size_bytes / 2**20:,.0f} MiB in {folder}, which has {free / 2**20:,.0f} MiB free. "
+                f"offload=disk needs {size_bytes >> 20:,} MiB in {folder}, which has {free >> 20:,} MiB free. "
                 "Free some space or set offload.path to another folder."
             )
 

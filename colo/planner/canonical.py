@@ -121,8 +121,8 @@ class Builder:
         """For a normalisation that updates its buffers unseen: its result, and their new values."""
         if arguments["running_mean"] is None or not arguments.get("training", arguments.get("use_input_stats")):
             return None
-        if "instance_norm" in target:
-            raise CaptureError("it has an instance norm that tracks running statistics")
+        if target != "aten.batch_norm.default":
+            raise CaptureError(f"it updates running statistics in {target}")
         names = ("weight", "bias", "running_mean", "running_var", "momentum", "eps")
         outputs = [Value(arguments[key].shape, arguments[key].dtype) for key in ("input", *names[2:4])]
         self.emit_many("colo.batch_norm", {"x": arguments["input"], **{key: arguments[key] for key in names}}, outputs)

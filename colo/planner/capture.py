@@ -45,6 +45,16 @@ def capture(
     raise failure
 
 
+def numbers_on(model: nn.Module) -> dict[tuple[int, str], int | float]:
+    """The plain numbers and flags on a model's modules, which a graph holds as constants."""
+    return {
+        (number, key): value
+        for number, module in enumerate(model.modules())
+        for key, value in vars(module).items()
+        if type(value) in (bool, int, float)
+    }
+
+
 def _examples(inputs: Sequence[Tensor], row_dims: Sequence[int | None], freedom: str) -> tuple[list[Tensor], _Symbols]:
     """Fresh tensors, because export takes one tensor that is passed twice for one input."""
     examples, symbols = [], []
@@ -158,12 +168,7 @@ def _only_pure_code(model: nn.Module) -> Iterator[None]:
         return apply(*args, **kwargs)
 
     def snapshot() -> dict[str, Any]:
-        state = {
-            f"changes {path}{'.' * bool(path)}{key}": value
-            for path, module in model.named_modules()
-            for key, value in vars(module).items()
-            if isinstance(value, int | float)
-        }
+        state: dict[str, Any] = {f"changes {key}": value for (_, key), value in numbers_on(model).items()}
         state["draws from Python's random"] = random.getstate()
         state["draws from NumPy's random"] = repr(numpy.random.get_state()[1][:4]), numpy.random.get_state()[2]
         return state

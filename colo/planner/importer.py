@@ -121,11 +121,10 @@ class Importer:
         arguments = substitute(given, self._operand)
         if written:
             return self._mutate(target, arguments, given, written)
-        if target.startswith(("aten.batch_norm.", "aten.instance_norm.")):
-            if (statistics := self._builder.running_statistics(target, arguments)) is not None:
-                for name, value in zip(("running_mean", "running_var"), statistics[1:], strict=True):
-                    self._write(given[name], value)
-                return _Variable(statistics[0], fake)
+        if "running_mean" in arguments and (statistics := self._builder.running_statistics(target, arguments)):
+            for name, value in zip(("running_mean", "running_var"), statistics[1:], strict=True):
+                self._write(given[name], value)
+            return _Variable(statistics[0], fake)
         fakes = [fake] if isinstance(fake, Tensor) else list(fake or [])
         if not fakes or not all(isinstance(each, Tensor) for each in fakes):
             raise CaptureError(f"it calls {target}, which does not give tensors")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from colo.errors import ColoError
 from colo.planner.graph import Graph, Operator, Value
 from colo.planner.handlers import Strategy
 from colo.planner.segments import Segment
@@ -38,3 +39,20 @@ def stages_using(segments: list[Segment], stages: list[int]) -> dict[Value, set[
         for value in segment.inputs:
             using.setdefault(value, set()).add(stage)
     return using
+
+
+def positions_of(program: Program, positions: int) -> dict[str, tuple[int, ...]]:
+    """The places on the pipeline's axis that read each weight or update each buffer."""
+    using = stages_using(program.segments, program.stages)
+    found = {
+        v.name: tuple(sorted({s % positions for s in stages})) for v, stages in using.items() if v.kind == "weight"
+    }
+    stage_of = {op: stage for seg, stage in zip(program.segments, program.stages, strict=True) for op in seg.operators}
+    for name, value in program.graph.updates.items():
+        writer = stage_of.get(value.producer, 0)  # type: ignore[arg-type]
+        if any(v.name == name and stages != {writer} for v, stages in using.items()):
+            raise ColoError(
+                f"The buffer {name} is updated in one stage and read in another. Set pipeline.cuts to avoid that."
+            )
+        found[name] = (writer % positions,)
+    return found

@@ -15,6 +15,7 @@ from colo.planner.timetable import Timetable
 from colo.tensor import PARTIAL_GRAD
 
 # The options of a node multiply with each axis. Past this many edge variables, the axes are solved in turn.
+# A budget makes the program a knapsack, which is far slower at the same size.
 _JOINT_LIMIT = 20_000
 
 
@@ -93,7 +94,8 @@ class Search:
         counts = {node: range(math.prod(map(len, node.candidates))) for node in nodes}
         if all(len(count) == 1 for count in counts.values()):
             return Solution(accounts, choices)
-        joint = len(axes) == 1 or ilp.size_of(accounts, counts) <= _JOINT_LIMIT  # type: ignore[arg-type]
+        limit = _JOINT_LIMIT if budget is None else _JOINT_LIMIT // 10
+        joint = len(axes) == 1 or ilp.size_of(accounts, counts) <= limit  # type: ignore[arg-type]
         rounds = [axes] if joint else [(axis,) for axis in reversed(axes)]
         measure: Callable[[Choices], float] = accounts.peak_bytes if least_memory else accounts.total_seconds
         best, settled, doubt = measure(choices), 0, None if joint else "the mesh's axes were solved in turn"

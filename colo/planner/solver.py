@@ -112,9 +112,9 @@ def _require_tensor_parallel(space: Space, entries: Mapping[str, Entry]) -> None
         )
 
     for node in space.operators:
-        if node.op.family == "colo.embedding" or handler_for(node.op).precision(node.op) == "bf16":
-            if node.op.family != "colo.attention":
-                node.restrict(last, lambda strategy, node=node: splits_a_matrix(node, strategy))
+        is_product = handler_for(node.op).precision(node.op) == "bf16" and node.op.family != "colo.attention"
+        if is_product or node.op.family == "colo.embedding":
+            node.restrict(last, lambda strategy, node=node: splits_a_matrix(node, strategy))
         for axis in range(last):
             if any(node.data_parallel_rank(strategy) == 0 for strategy in node.candidates[axis]):
                 node.restrict(axis, lambda strategy, node=node: node.data_parallel_rank(strategy) == 0)

@@ -20,7 +20,7 @@ def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def split_bits(value: Tensor, high: Tensor, low: Tensor | None = None) -> None:
-    """Round contiguous fp32 ``value`` into bf16 ``high``, ties away from zero, and put what is left in int16 ``low``."""
+    """Round contiguous fp32 ``value`` into bf16 ``high``, ties away from zero. Int16 ``low`` gets the rest."""
     for piece, top, bottom in _pieces(value, high.view(torch.int16), high if low is None else low):
         # Rounding would carry some NaNs into infinity or zero, so all become the standard one.
         bits = torch.nan_to_num(piece, torch.nan, torch.inf, -torch.inf).view(torch.int32)

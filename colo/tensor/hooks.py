@@ -17,8 +17,11 @@ from colo.tensor.parameter import ColoParameter
 # Shared by all threads, because autograd recomputes on its own.
 _active: list[OpHook] = []
 
-_FACTS = frozenset(
-    ["shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_quantized", "is_floating_point", "is_complex", "element_size", "get_device", "requires_grad", "is_leaf", "grad", "grad_fn", "retains_grad", "names", "output_nr", "_version"]
+_FACTS = frozenset().union(
+    ("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "names", "layout"),
+    ("dtype", "is_floating_point", "is_complex", "is_quantized", "is_sparse", "is_nested", "element_size"),
+    ("device", "get_device", "is_cuda", "is_cpu", "is_meta"),
+    ("requires_grad", "is_leaf", "grad", "grad_fn", "retains_grad", "output_nr", "_version"),
 )
 
 

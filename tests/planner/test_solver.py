@@ -1,5 +1,6 @@
 """Planning with no ranks: optimality, budgets, saved plans and what cannot be captured."""
 
+import copy
 import dataclasses
 import itertools
 import json
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 import colo
-from colo import planning
+from colo import tracing
 from colo.parallel import Auto
 from colo.planner import LocalCluster, cluster
 from colo.planner.search import Search
@@ -105,7 +106,7 @@ def test_a_saved_plan_is_reused_as_it_is_and_refused_for_another_model_or_mesh(t
 
 def test_sizes_vary_between_steps_without_a_new_capture():
     batches = [make_batch("llama", *shape) for shape in ((4, 16), (1, 17), (7, 5))]
-    with mock.patch.object(planning, "capture", wraps=planning.capture) as capture:
+    with mock.patch.object(tracing, "capture", wraps=tracing.capture) as capture:
         assert_matches(make_model("llama", num_hidden_layers=1), batches)
     assert capture.call_count == 1
 
@@ -133,6 +134,8 @@ class Quirky(nn.Linear):
             y = Reversed.apply(y)
         elif self.quirk == "changes calls":
             self.calls += 1
+            y = y * self.calls
+        elif self.quirk == "scaled":
             y = y * self.calls
         elif self.quirk == "Python's random":
             y = y + 0 * random.random()
@@ -170,6 +173,15 @@ def test_auto_falls_back_to_zero_where_memory_calls_for_it():
 def test_a_branch_on_a_size_is_captured_again_when_it_goes_the_other_way():
     engine = assert_matches(Quirky("length"), [{"x": torch.randn(2, length, 3)} for length in (3, 6, 1, 4)])
     assert engine.plan.to_dict()["parallel"] == "auto"
+
+
+def test_a_number_that_the_loop_changes_on_a_module_is_not_frozen():
+    model, batch = Quirky("scaled"), {"x": torch.ones(2, 3)}
+    plain = copy.deepcopy(model)
+    engine = start(model, batch)
+    for scale in (1, 3):
+        model.calls = plain.calls = scale
+        assert engine.backward(batch).loss.item() == pytest.approx(plain(**batch).item())
 
 
 def test_a_label_outside_the_vocabulary_is_an_error_in_the_fused_head():

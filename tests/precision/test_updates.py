@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -75,14 +76,18 @@ def test_updates_too_small_for_bf16_add_up(precision):
 
 @pytest.mark.parametrize(("precision", "expected"), [("bf16", 4), ("bf16_master", 6)])
 def test_measured_weight_storage(precision, expected):
-    model, batch = Dot(torch.randn(256, 256)), {"x": torch.ones(1, 256, 256)}
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        engine = colo.prepare(
-            model, lambda named: torch.optim.SGD([w for _, w in named]), precision=precision, device="cpu"
-        )
-        engine.step(batch)
-    kept = sum(event.self_cpu_memory_usage for event in profile.key_averages())
-    assert kept / 256**2 == pytest.approx(expected, abs=0.01)
+    def live_bytes():
+        gc.collect()
+        tensors = (item for item in gc.get_objects() if type(item) in (torch.Tensor, nn.Parameter, colo.ColoParameter))
+        return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t.is_cpu}.values())
+
+    batch, before = {"x": torch.ones(1, 1, 1)}, live_bytes()
+    model = Dot(torch.randn(256, 256))
+    engine = colo.prepare(
+        model, lambda named: torch.optim.SGD([w for _, w in named]), precision=precision, device="cpu"
+    )
+    engine.step(batch)
+    assert (live_bytes() - before) / 256**2 == pytest.approx(expected, abs=0.01)
 
 
 def test_gradients_of_repeated_tokens_add_up_in_fp32():
