@@ -20,6 +20,8 @@ gpus=$SLURM_GPUS_ON_NODE
 export OMP_NUM_THREADS=$((SLURM_CPUS_PER_TASK / gpus))
 # SIGTERM comes 300 s before the limit. By default torchrun would give the ranks only 30 s of that to save.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
+# Lets a host that is started again rejoin the others.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$gpus" --max-restarts=3 \

@@ -20,6 +20,9 @@ for n in 0 1; do
     ip -n "${hosts[n]}" link set lo up
 done
 
+# Otherwise an agent that joins late waits for an address that the survivor announces only once.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+
 agent() { # host number, run name
     ip netns exec "${hosts[$1]}" env GLOO_SOCKET_IFNAME=eth0 OMP_NUM_THREADS=1 timeout 900 torchrun \
         --nnodes=2 --nproc-per-node=1 --max-restarts=3 --local-addr="192.0.2.$(($1 + 1))" \

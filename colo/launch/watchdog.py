@@ -2,7 +2,7 @@
 
 A backend's own timeout names the rank that waited, not the one that hung. So each rank counts its collectives.
 Once the count has stood still for the timeout, it asks the others where they are, through the store. A rank that does
-not answer, or that is neither inside a collective nor ahead of its peers, is the one that hung.
+not answer, or that is not itself waiting in a collective, is the one that hung.
 """
 
 from __future__ import annotations
@@ -34,62 +34,67 @@ _TORCH = str(Path(torch.__file__).parent)
 def watch(store: dist.Store, timeout_s: float, abort: Abort) -> Iterator[None]:
     """`store` must be a client of its own, or a blocked call in the main thread would block this one too."""
     watchdog = _Watchdog(dist.PrefixStore("watchdog", store), timeout_s, abort)
-    watchdog.start()
+    threads = [threading.Thread(target=duty, daemon=True) for duty in (watchdog.watch_ranks, watchdog.watch_store)]
+    for thread in threads:
+        thread.start()
     try:
         yield
     finally:
         watchdog.done.set()
-        watchdog.join(2 * _TICK_S)
+        for thread in threads:
+            thread.join(_TICK_S)
 
 
 def blame(answers: dict[int, dict[str, Any]], size: int) -> str | None:
     """Names the hung ranks, given the answers of those that gave one. None if no rank is waiting for another."""
-    waiting = {
-        rank
-        for rank, answer in answers.items()
-        if answer["in_collective"]
-        # NCCL returns at once, so there a waiting rank shows as one that has issued more than a peer.
-        or any(
-            count > other["counts"].get(group, count)
-            for group, count in answer["counts"].items()
-            for other in answers.values()
-        )
-    }
-    if silent := [rank for rank in range(size) if rank not in answers]:
-        # Ranks that are done are silent too, and rank 0 may work on alone for as long as it likes.
-        if not waiting and not any(answer["on_gpu"] and rank > 0 for rank, answer in answers.items()):
-            return None
-        return "; ".join(f"rank {rank} does not answer, so it is frozen or its host is lost" for rank in silent[:8])
+    waiting = {rank for rank, answer in answers.items() if answer["waiting"]}
     if not waiting:
+        # All are busy, or rank 0 works on alone after the others have finished.
         return None
+    if silent := [rank for rank in range(size) if rank not in answers]:
+        return "; ".join(f"rank {rank} does not answer, so it is frozen or its host is lost" for rank in silent[:8])
     hung = [rank for rank in range(size) if rank not in waiting]
     places = "; ".join(f"rank {rank} {answers[rank]['place']}" for rank in (hung or range(size))[:8])
     return places if hung else f"every rank is waiting for another ({places})"
 
 
-class _Watchdog(threading.Thread):
+class _Watchdog:
+    """Counts time in ticks, so that a run suspended by Ctrl-Z has not hung."""
+
     def __init__(self, store: dist.Store, timeout_s: float, abort: Abort) -> None:
-        super().__init__(name="colo watchdog", daemon=True)
         self.store, self.timeout_s, self.abort = store, timeout_s, abort
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.done = threading.Event()
-        self.round = 0
+        self.round = self.ticks = 0
 
-    def run(self) -> None:
-        # With the store gone nobody can be asked, and the backend's timeout takes over.
+    def watch_ranks(self) -> None:
+        count, idle_s = _collectives_issued(), 0.0
         with contextlib.suppress(dist.DistError):
-            counts, idle_s = _collective_counts(), 0.0
             while not self.done.wait(_TICK_S):
-                before, counts = counts, _collective_counts()
-                # Counted in ticks, so that time spent suspended by Ctrl-Z is no hang.
-                idle_s = idle_s + _TICK_S if counts == before else 0.0
+                self.ticks += 1
+                before, count = count, _collectives_issued()
+                idle_s = idle_s + _TICK_S if count == before else 0.0
                 if idle_s >= self.timeout_s:
                     verdict = blame(self._ask(), self.size)
-                    if verdict and not self.done.is_set() and _collective_counts() == counts:
-                        cure = "If it is only slow, raise timeout_s."
-                        self.abort(ColoError(f"Timed out after {self.timeout_s:g} s: {verdict}. {cure}"))
+                    if verdict and _collectives_issued() == count:
+                        self._give_up(verdict)
                     idle_s = self.timeout_s / 2
                 self._answer()
+
+    def watch_store(self) -> None:
+        """Under torchrun the store is on rank 0's host. If that freezes, `watch_ranks` blocks with no timeout."""
+        progress, idle_s = None, 0.0
+        while self.rank > 0 and not self.done.wait(_TICK_S):
+            before, progress = progress, (self.ticks, _collectives_issued())
+            idle_s = idle_s + _TICK_S if progress == before else 0.0
+            if idle_s >= self.timeout_s + 2 * ANSWER_S:
+                self._give_up("rank 0, whose host has the store, does not answer, so it is frozen or lost")
+
+    def _give_up(self, verdict: str) -> None:
+        if not self.done.is_set():
+            cure = "If it is only slow, raise timeout_s."
+            self.abort(ColoError(f"Timed out after {self.timeout_s:g} s: {verdict}. {cure}"))
 
     def _ask(self) -> dict[int, dict[str, Any]]:
         keys = [f"answer/{self.round}/{rank}" for rank in range(self.size)]
@@ -103,31 +108,28 @@ class _Watchdog(threading.Thread):
 
     def _answer(self) -> None:
         while self.store.check([f"ask/{self.round}"]):
-            self.store.set(f"answer/{self.round}/{self.rank}", json.dumps(_whereabouts()))
+            self.store.set(f"answer/{self.round}/{self.rank}", json.dumps(_whereabouts(self.gpu)))
             self.round += 1
 
 
-def _whereabouts() -> dict[str, Any]:
+def _whereabouts(gpu: int | None) -> dict[str, Any]:
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])[::-1]
     in_torch = list(itertools.takewhile(lambda frame: frame.filename.startswith(_TORCH), stack))
     caller = stack[len(in_torch)]
-    blocked = any(Path(frame.filename).stem in ("distributed_c10d", "_functional_collectives") for frame in in_torch)
-    return {
-        "counts": _collective_counts(),
-        # Waiting on a collective's handle leaves no frame of its own.
-        "in_collective": blocked or ".wait()" in (stack[0].line or ""),
-        "on_gpu": torch.cuda.is_initialized(),
-        "place": f"on {socket.gethostname()} is stuck in {caller.name} at {caller.filename}:{caller.lineno}",
-    }
+    waiting = (
+        any(Path(frame.filename).stem in ("distributed_c10d", "_functional_collectives") for frame in in_torch)
+        or ".wait()" in (stack[0].line or "")  # waiting on a collective's handle leaves no frame of its own
+        or (gpu is not None and not torch.cuda.default_stream(gpu).query())  # NCCL blocks the stream, not the host
+    )
+    place = f"on {socket.gethostname()} is stuck in {caller.name} at {caller.filename}:{caller.lineno}"
+    return {"waiting": waiting, "place": place}
 
 
-def _collective_counts() -> dict[str, int]:
-    """How many collectives this rank has issued, on each backend of each of its groups. torch has no public count."""
-    counts = {}
-    world: Any = dist.distributed_c10d._world
-    for group, ranks in list(world.pg_group_ranks.items()):
-        with contextlib.suppress(RuntimeError, AttributeError):
-            for device in group._device_types:
-                name = f"{group.group_name} {hash(tuple(ranks))} {device.type}"
-                counts[name] = group._get_backend(device)._get_sequence_number_for_group()
-    return counts
+def _collectives_issued() -> int:
+    """By this rank, on every backend of every group. torch has no public count."""
+    count = 0
+    for group in list(dist.distributed_c10d._world.pg_group_ranks):
+        backends: Any = group
+        with contextlib.suppress(RuntimeError):
+            count += sum(backends._get_backend(kind)._get_sequence_number_for_group() for kind in group._device_types)
+    return count

@@ -12,6 +12,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from colo.engine import Engine
+from colo.models import Tiny
+
 VOCAB = 16
 
 
@@ -35,6 +38,21 @@ class Bigram(nn.Module):
                 meet(self.trouble)
         logits = self.head(self.inner(self.embed(input_ids)))
         return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+class HangingTiny(Tiny):
+    """Rank 1 never begins its second step. A pipeline runs a captured graph, so `forward` is no place to hang."""
+
+    def build(self, *args):
+        step = Engine.step
+
+        def step_or_hang(engine, batch):
+            if engine.steps == 1 and dist.get_rank() == 1:
+                time.sleep(600)
+            return step(engine, batch)
+
+        Engine.step = step_or_hang
+        return super().build(*args)
 
 
 def leave_note():

@@ -10,7 +10,7 @@ from colo.launch import rank as ranks
 from colo.launch.watchdog import blame
 from tests.cli import jobs
 from tests.cli.jobs import command, note, summary
-from tests.cli_harness import run_cli, start_cli, wait_for
+from tests.cli_harness import TINY, run_cli, start_cli, wait_for
 
 
 def assert_no_orphan(run):
@@ -61,24 +61,30 @@ def test_a_failed_rank_is_the_only_error_shown_and_leaves_no_orphan(tmp_path, tr
     ("trouble", "rank", "message"), [("hang", 2, "is stuck in meet at"), ("freeze", 1, "does not answer")]
 )
 def test_a_hung_rank_times_out_and_is_named(tmp_path, trouble, rank, message):
-    args = command(tmp_path, "mesh=3", f"model.trouble={trouble}", f"model.rank={rank}", "timeout_s=1")
+    args = command(tmp_path, "mesh=3", f"model.trouble={trouble}", f"model.rank={rank}", "timeout_s=2")
     with start_cli(*args, cwd=tmp_path) as run:
         result = run.wait()
         assert_no_orphan(run)
-    verdict = result.output.partition("Timed out after 1 s: ")[2]
+    verdict = result.output.partition("Timed out after 2 s: ")[2]
     assert result.returncode == 1 and verdict.startswith(f"rank {rank} ") and message in verdict, result.output
     assert verdict.count("rank ") == 1 and "Traceback" not in result.output
 
 
-def test_blame_falls_on_the_rank_that_is_behind_and_on_nobody_while_all_are_busy():
-    def answer(count, in_collective=False, on_gpu=False):
-        return {"counts": {"all": count}, "in_collective": in_collective, "on_gpu": on_gpu, "place": "is here"}
+def test_nobody_is_blamed_unless_a_rank_is_waiting():
+    busy, waiting = ({"waiting": flag, "place": "is here"} for flag in (False, True))
+    assert blame({0: busy, 1: busy}, 2) is None
+    assert blame({0: busy}, 2) is None
+    assert blame({0: waiting, 1: busy, 2: waiting}, 3) == "rank 1 is here"
+    assert blame({0: waiting, 1: waiting}, 2).startswith("every rank is waiting")
 
-    assert blame({0: answer(5), 1: answer(4), 2: answer(5)}, 3) == "rank 1 is here"
-    assert blame({0: answer(5), 1: answer(5)}, 2) is None
-    assert blame({0: answer(5, on_gpu=True)}, 2) is None
-    assert blame({1: answer(5, on_gpu=True)}, 2).startswith("rank 0 does not answer")
-    assert blame({0: answer(5, True), 1: answer(5, True)}, 2).startswith("every rank is waiting")
+
+def test_a_hung_pipeline_stage_is_told_from_those_that_wait_for_it(tmp_path):
+    model = ("model._target_=tests.cli.jobs.HangingTiny", "model.layers=3", "logger=none", "data.val_fraction=0")
+    layout = ("mesh=3x1", "pipeline=1f1b", "parallel=ddp", "device=cpu", "timeout_s=2")
+    result = run_cli(*TINY, *model, *layout, cwd=tmp_path)
+    verdict = result.output.partition("Timed out after 2 s: ")[2]
+    assert verdict.startswith("rank 1 on ") and "in step_or_hang" in verdict, result.output
+    assert verdict.count("rank ") == 1
 
 
 def test_no_rank_outlives_a_killed_parent(tmp_path):
