@@ -178,7 +178,7 @@ class Engine:
         finally:
             for module, mode in modes.items():
                 module.training = mode
-        names = list(self._programs.output_names if self._programs and targets else totals) or ["loss"]
+        names = list(totals) or (self._programs.output_names if self._programs and targets else ["loss"])
         sums = dict(zip(names, self._sum([totals.get(name) for name in names]).tolist(), strict=True))
         return EvalResult(sums.pop("loss"), targets, sums)
 
@@ -233,10 +233,10 @@ class Engine:
         if not targets:
             return {}, 0
         mine = world_rank() % plan.data_ranks
-        if self._programs:
-            stages = self._programs.stages_for(dealt, mine, with_metrics=not training)
-        else:
-            stages = [{0: WholeModel(self._objective, self.device, not training)}] * len(dealt[mine])
+        stages = self._programs.stages_for(dealt, mine, with_metrics=not training) if self._programs else None
+        if stages is None:
+            whole = WholeModel(self._objective, self.device, not training, plan.stage_mesh.size // plan.data_ranks)
+            stages = [{0: whole}] * len(dealt[mine])
         work = [
             Work(*micro_batch, derive(self.setup.seed, self.steps, mine, number), stages[number])
             for number, micro_batch in enumerate(dealt[mine])

@@ -15,6 +15,7 @@ from colo.errors import ColoError
 from colo.parallel.lowering import LoweredStage, Runtime
 from colo.pipeline import batches
 from colo.pipeline.objective import MicroBatch
+from colo.pipeline.runner import Stage
 from colo.planner import Plan, plan_file, rewrites
 from colo.planner.graph import CaptureError
 from colo.planner.inventory import Inventory
@@ -23,6 +24,7 @@ from colo.planner.solver import Request, solve
 from colo.planner.timetable import Timetable
 from colo.process import on_first_rank
 from colo.setup import Setup
+from colo.tensor import Shard
 from colo.tracing import batch_signature, graph_of, model_signature
 
 logger = logging.getLogger(__name__)
@@ -52,16 +54,32 @@ class Programs:
         self._model, self._inventory, self._plan, self._setup, self._runtime = model, inventory, plan, setup, runtime
         self._programs: dict[Any, list[Program]] = {plan.signature: [plan.program]}
         self._chosen: dict[Any, Program] = {}
+        self._uncapturable: set[Any] = set()
         self._lower = functools.lru_cache(_LOWERED_SHAPES)(self._lower_anew)
         self._compiled = 0
         self.output_names: list[str] = []
 
     def stages_for(
         self, dealt: Sequence[Sequence[MicroBatch]], mine: int, with_metrics: bool
-    ) -> list[Mapping[int, _Stage]]:
-        """Collective: this rank's stages for each of its micro-batches. All ranks look at all, to capture together."""
+    ) -> list[Mapping[int, Stage]] | None:
+        """Collective: this rank's stages for each of its micro-batches, or None if the model's own forward must run.
+
+        Every rank looks at every rank's micro-batches, so that all of them capture together.
+        """
         model, measures = model_signature(self._model), with_metrics and self._setup.metrics is not None
-        found = [[self._find(model, micro.batch, measures) for micro in row] for row in dealt]
+        self.output_names = []
+        if (model, with_metrics) in self._uncapturable:
+            return None
+        try:
+            found = [[self._find(model, micro.batch, measures) for micro in row] for row in dealt]
+        except CaptureError as reason:
+            plan, why = self._plan, f"The model cannot be captured for {'evaluation' if with_metrics else 'this batch'}"
+            whole = not any(isinstance(at, Shard) for layout in plan.layouts.values() for at in layout.used)
+            if plan.mesh.size > 1 and (plan.pipeline or not whole or not with_metrics):
+                raise ColoError(f"{why}: {reason}. Use pipeline=none and parallel=ddp or zero.") from None
+            logger.warning("%s: %s. Its own forward runs instead.", why, reason)
+            self._uncapturable.add((model, with_metrics))
+            return None
         self.output_names = list(found[0][0][0].graph.outputs)
         return [self._lower(program, shapes, not with_metrics) for program, shapes in found[mine]]
 
@@ -82,12 +100,7 @@ class Programs:
     def _capture(self, batch: Any, shapes: Any, with_metrics: bool) -> Program:
         """The weights stay where they are, and operators keep the plan's strategies where they can."""
         plan, mode = self._plan, "training" if self._model.training else "evaluation"
-        try:
-            graph = rewrites.fuse(graph_of(self._model, self._inventory, self._setup, batch, with_metrics))
-        except CaptureError as reason:
-            raise ColoError(
-                f"The model cannot be captured for {mode}: {reason}. Use pipeline=none and parallel=ddp or zero."
-            ) from None
+        graph = rewrites.fuse(graph_of(self._model, self._inventory, self._setup, batch, with_metrics))
         assert plan.pricing and plan.program
         request = Request(
             entries=plan.entries,
@@ -104,7 +117,7 @@ class Programs:
             if not set(positions) <= set(plan.holders(name)):
                 raise ColoError(f"In {mode} the model uses {name} in a stage that does not hold it. Use pipeline=none.")
         if graph.bind(shapes) is None:
-            raise ColoError(f"The model's graph does not hold for inputs of shapes {shapes}. Use parallel=ddp or zero.")
+            raise CaptureError(f"its graph does not hold for inputs of shapes {shapes}")
         return program
 
     def _lower_anew(self, program: Program, shapes: Any, training: bool) -> Mapping[int, _Stage]:

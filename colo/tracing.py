@@ -46,5 +46,3 @@ def graph_of(model: nn.Module, inventory: Inventory, setup: Setup, batch: Any, w
         )
 
     return rewrites.tidy(capture(model, inventory, forward, [leaves[at] for at in places], [dims[at] for at in places]))
-
-

@@ -87,7 +87,7 @@ class FetchOnUse(OpHook):
         """A bf16 copy, shared by the products that read the same tensor one after another."""
         source, version, copy = self._narrowed[0](), self._narrowed[1], self._narrowed[2]()
         if source is not tensor or version != compat.version_of(tensor) or copy is None:
-            copy = tensor.bfloat16()
+            copy = tensor.detach().bfloat16()
             self._narrowed = weakref.ref(tensor), compat.version_of(tensor), weakref.ref(copy)
         return copy
 
@@ -131,7 +131,7 @@ class FetchOnUse(OpHook):
         weight, dtype = self._weights[id(matrix)], self._product_dtype(x)
         if bias is not None:
             bias = (self.fetch(bias) if isinstance(bias, ColoParameter) else bias).to(dtype)
-        result = _Project.apply(self._track(weight), self, weight, x.to(dtype), bias, transposed)
+        result = _Project.apply(self._track(weight), self, weight, x, bias, transposed, dtype)
         if self.narrow_products and result.dtype is torch.float32:
             # Rounded now, so that backward sees the very values that forward used.
             narrow = result.detach().bfloat16()
@@ -161,9 +161,17 @@ class _Fetch(torch.autograd.Function):
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, anchor: Any, hook: FetchOnUse, weight: ManagedWeight, x: Tensor, bias: Any, transposed: bool
+        ctx: Any,
+        anchor: Any,
+        hook: FetchOnUse,
+        weight: ManagedWeight,
+        x: Tensor,
+        bias: Any,
+        transposed: bool,
+        dtype: torch.dtype,
     ) -> Tensor:
         ctx.hook, ctx.weight, ctx.transposed, ctx.shape = hook, weight, transposed, x.shape
+        x = hook.narrow(x) if dtype is torch.bfloat16 else x.to(dtype)
         if anchor is not None:
             ctx.save_for_backward(hook.narrow(x) if hook.narrow_products else x)
         matrix = hook.value(weight, x.dtype)
@@ -172,7 +180,7 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        hook, weight, (trains, _, _, needs_x, needs_bias, _) = ctx.hook, ctx.weight, ctx.needs_input_grad
+        hook, weight, (trains, _, _, needs_x, needs_bias, *_) = ctx.hook, ctx.weight, ctx.needs_input_grad
         saved = ctx.saved_tensors
         rows, x_grad = grad.reshape(-1, grad.shape[-1]), None
         if needs_x:
@@ -194,7 +202,7 @@ class _Project(torch.autograd.Function):
             hook.deferred.append(weight_grad)
         elif trains:
             weight_grad()
-        return None, None, None, x_grad, rows.sum(0) if needs_bias else None, None
+        return None, None, None, x_grad, rows.sum(0) if needs_bias else None, None, None
 
 
 class _LookUp(torch.autograd.Function):

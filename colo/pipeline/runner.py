@@ -34,10 +34,12 @@ class WholeModel:
     objective: Objective
     device: torch.device
     with_metrics: bool
+    copies: int  # how many ranks run the same rows
 
     def __call__(self, batch: Any, received: Sequence[Tensor], seed: int) -> dict[str, Tensor]:
         reseed(self.device, seed)
-        return self.objective(batch, self.with_metrics)
+        results = self.objective(batch, self.with_metrics)
+        return results if self.copies == 1 else {name: value / self.copies for name, value in results.items()}
 
     def border(self, outgoing: bool) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
         return []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from colo.planner.costs import Cost, Transfer
+from colo.planner.costs import Cost, Resharding, Transfer
 from colo.planner.space import Choice, Edge, Node, OperatorNode, Space
 from colo.planner.timetable import Timetable
 from colo.tensor.spec import Layout
@@ -54,6 +54,7 @@ class Accounts:
         self.space, self.timetable, self.stages, self.recomputed = space, timetable, stages, recomputed
         self._positions, self._count = len(timetable.rows), timetable.micro_batches
         self.peaks = [(position, late) for position in range(self._positions) for late in (False, True)]
+        self._in_flight = [timetable.in_flight(position) for position in range(self._positions)]
         self._held = [self._holdings(position) for position in range(self._positions)]
 
     def seconds(self, cost: Cost, segments: Sequence[int]) -> float:
@@ -82,6 +83,13 @@ class Accounts:
             "gradients": gradients,
         }
 
+    def edge_copies(self, edge: Edge, peak: tuple[int, bool]) -> int:
+        """How many converted copies of a weight wait for backward."""
+        position, late = peak
+        if late or not edge.is_weight:
+            return 0
+        return sum(self._in_flight[position].get(self.stages[segment], 0) for segment in edge.segments)
+
     def workspaces(self, peak: tuple[int, bool]) -> list[tuple[list[Any], Callable[[Any], float]]]:
         """Sets of nodes of which only one at a time needs its temporary memory, and how much an option needs."""
         position, late = peak
@@ -102,6 +110,9 @@ class Accounts:
         for node in self.space.nodes:
             for kind, size in self.node_bytes(node, choices[node], peak).items():
                 total[kind] += size
+        for edge in self.space.edges:
+            if copies := self.edge_copies(edge, peak):
+                total["activations"] += copies * sum(cost.copy_bytes for cost in self._reshardings(edge, choices))
         for nodes, need in self.workspaces(peak):
             total["workspace"] += max((need(node.option(choices[node])) for node in nodes), default=0.0)
         return total
@@ -167,7 +178,7 @@ class Accounts:
         memory = max(memories.values(), key=lambda kinds: sum(kinds.values()))
         return Estimate(passes_s + max(once), memory, dict(sorted(traffic.items())), stages, max(bubble, 0.0))
 
-    def _reshardings(self, edge: Edge, choices: Choices) -> Iterator[Cost]:
+    def _reshardings(self, edge: Edge, choices: Choices) -> Iterator[Resharding]:
         source = end_layout(edge.source, choices, reading=False)
         for target in dict.fromkeys(end_layout(reader, choices, reading=True) for reader in edge.readers):
             yield self.space.pricing.resharding(edge.value, source, target)
@@ -177,7 +188,7 @@ class Accounts:
 
     def _holdings(self, position: int) -> tuple[Counter[Node], Counter[Node]]:
         """How many copies of each node's lasting memory, and of its output, one device holds at most."""
-        space, in_flight = self.space, self.timetable.in_flight(position)
+        space, in_flight = self.space, self._in_flight[position]
         copies: Counter[Node] = Counter()
         outputs: Counter[Node] = Counter()
         mine = [number for number in sorted(self.recomputed) if self._position(number) == position]

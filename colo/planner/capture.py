@@ -35,7 +35,7 @@ def capture(
     for freedom in ("all", "rows", "none"):
         try:
             return _export(model, inventory, forward, *_examples(inputs, row_dims, freedom))
-        except (ColoError, CaptureError):
+        except ColoError:
             raise
         except Exception as error:
             failure = CaptureError(_explain(error))

@@ -45,6 +45,11 @@ class Cost:
     step_transfers: list[Transfer] = field(default_factory=list)
 
 
+@dataclass
+class Resharding(Cost):
+    copy_bytes: float = 0.0
+
+
 @dataclass(kw_only=True)
 class PricedStrategy(Cost):
     """An operator under one strategy for each mesh axis."""
@@ -90,7 +95,7 @@ class Pricing:
         self._bytes_per_s = 1e9 * cluster.efficiency * cluster.memory_gb_per_s
         self._call_s = 1e-6 * cluster.op_overhead_us
         self._links = cluster.links(self.mesh)
-        self._reshardings: dict[object, Cost] = {}
+        self._reshardings: dict[object, Resharding] = {}
 
     def strategy(
         self, op: Operator, strategies: Sequence[Strategy], kept: Sequence[Value] | None = None
@@ -110,8 +115,7 @@ class Pricing:
         call_s = self._call_s * (1 + 8 * len(weights))
         held, workspace = handler.extra_bytes(site, self._on_cpu)
         kept = [value for value in handler.saved(op) if value.kind != "weight"] if kept is None else kept
-        narrowed = [v for v in kept if self._emulated and (op.family == "colo.linear" or _is_projection(v))]
-        saved = (held + sum(size[value] for value in kept) - sum(size[value] for value in narrowed) / 2) * trains
+        saved = (held + sum(site.numel(value) * self._saved_itemsize(op, value) for value in kept)) * trains
         weight_bytes = sum(size[value] for value in weights)
         input_gradients = 0 if is_view else sum(size[v] for v in op.inputs if v.requires_grad and v.kind != "weight")
         transfers = [self._transfer(*each) for each in handler.collectives(site) if trains or not each[3]]
@@ -129,23 +133,23 @@ class Pricing:
             output_bytes=made,
         )
 
-    def resharding(self, value: Value, source: Layout, target: Layout) -> Cost:
+    def resharding(self, value: Value, source: Layout, target: Layout) -> Resharding:
         """The price of giving an operator an input in another layout than it was made in."""
-        key = value.shape, self.itemsize(value), value.requires_grad, source, target
+        # A weight is widened before it is converted.
+        itemsize = 4 if value.kind == "weight" else self.itemsize(value)
+        key = value.shape, itemsize, value.requires_grad, source, target
         if key not in self._reshardings:
-            cost = self._reshardings[key] = Cost()
+            cost = self._reshardings[key] = Resharding()
             there, back = conversions(self.mesh, self.sizes, value, source, target)
-            trains = value.requires_grad and not self.forward_only
-            for conversion, backward in ((there, False), (back, True))[: 1 + trains]:
-                transfers = [self._transfer(*each, backward) for each in conversion.collectives(self.itemsize(value))]
+            for conversion in (there, back) if value.requires_grad and not self.forward_only else (there,):
+                backward = conversion is back
+                transfers = [self._transfer(*each, backward) for each in conversion.collectives(itemsize)]
+                local_s = conversion.elements_moved() * itemsize / self._bytes_per_s
+                seconds = _seconds(transfers, backward) + local_s + 4 * self._call_s * len(conversion.steps)
                 cost.transfers += transfers
-                copied = conversion.elements_moved() * self.itemsize(value)
-                seconds = (
-                    _seconds(transfers, backward)
-                    + copied / self._bytes_per_s
-                    + 4 * self._call_s * len(conversion.steps)
-                )
                 setattr(cost, "backward_s" if backward else "forward_s", seconds)
+            if there.elements_moved():
+                cost.copy_bytes = itemsize * ShardingSpec(self.mesh, target).largest_numel(there.shape, there.units)
         return self._reshardings[key]
 
     def weight(self, entry: Entry, layout: WeightLayout, uses: int, exact: bool) -> PricedWeight:
@@ -184,11 +188,13 @@ class Pricing:
         )
 
     def itemsize(self, value: Value) -> int:
-        return (
-            2
-            if self._native and (value.narrow or (value.kind == "weight" and value.ndim > 1))
-            else value.dtype.itemsize
-        )
+        is_bf16 = value.narrow or (value.kind == "weight" and value.ndim > 1)
+        return 2 if self._native and is_bf16 else value.dtype.itemsize
+
+    def _saved_itemsize(self, op: Operator, value: Value) -> int:
+        """With bf16 weights, native or not, a linear layer's input and result are kept in bf16."""
+        projected = op.family == "colo.linear" or (value.producer and value.producer.family == "colo.linear")
+        return self.precision.dtype.itemsize if projected else self.itemsize(value)
 
     def _transfer(self, move: Move, axis: int, size: float, backward: bool) -> Transfer:
         return Transfer(move, axis, size, self._links[axis].seconds(move, size, self.mesh.shape[axis]), backward)
@@ -212,7 +218,3 @@ def conversions(
 
 def _seconds(transfers: Sequence[Transfer], backward: bool) -> float:
     return math.fsum(transfer.seconds for transfer in transfers if transfer.backward == backward)
-
-
-def _is_projection(value: Value) -> bool:
-    return value.producer is not None and value.producer.family == "colo.linear"

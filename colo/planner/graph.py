@@ -13,13 +13,14 @@ import sympy
 import torch
 from torch import Tensor
 
+from colo.errors import ColoError
 from colo.planner import kernels
 
 Size: TypeAlias = Any  # an int, or a sympy expression in the sizes of the inputs
 ROWS = sympy.Symbol("rows", integer=True, positive=True)
 
 
-class CaptureError(Exception):
+class CaptureError(ColoError):
     """Why a model has no graph that would compute what it computes."""
 
 

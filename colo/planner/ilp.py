@@ -6,7 +6,8 @@
                 sum over s of y[e, r, s, t] = x[reader r wants t]   for each edge e and each of its readers r
                 u[e, s, t] >= y[e, r, s, t]                         readers share a conversion
                 w[k] >= sum over o of workspace[n, o] x[n, o]       for each node n of a set k
-                sum of bytes[n, o] x[n, o] + sum of w[k] <= budget  at each peak of each device
+                sum of bytes[n, o] x[n, o] + sum of bytes[e, s, t] u[e, s, t] + sum of w[k] <= budget
+                                                                    at each peak of each device
 
 y, u and w are continuous. Tying y to both ends by its row and column sums keeps the relaxation nearly integral.
 """
@@ -87,12 +88,12 @@ def solve(
     integers = len(model.costs)
     for variables in picks.values():
         model.require(1, dict.fromkeys(variables.values(), 1), 1)
-    for edge in accounts.space.edges if not least_memory else ():
-        _add_edge(model, accounts, edge, picks, time_scale)
+    edges = (edge for edge in accounts.space.edges if edge.is_weight or not least_memory)
+    copies = {edge: _add_edge(model, accounts, edge, picks, time_scale) for edge in edges}
     if least_memory:
-        _add_memory(model, accounts, picks, 1000 / accounts.peak_bytes(start), model.variable(1.0), 0.0)
+        _add_memory(model, accounts, picks, copies, 1000 / accounts.peak_bytes(start), model.variable(1.0), 0.0)
     elif budget is not None:
-        _add_memory(model, accounts, picks, 1000 / budget, None, 1000 * (1 - 1e-8))
+        _add_memory(model, accounts, picks, copies, 1000 / budget, None, 1000 * (1 - 1e-8))
     # The last tenth of a percent of a knapsack takes most of its time.
     gap = GAP if budget is None or integers < 200 else 20 * GAP
     values, proven = model.solve(
@@ -123,27 +124,34 @@ def _by_layout(end: Any, picks: Mapping[Node, Mapping[Choice, int]], reading: bo
 
 def _add_edge(
     model: _Model, accounts: Accounts, edge: Edge, picks: Mapping[Node, Mapping[Choice, int]], scale: float
-) -> None:
+) -> dict[int, float]:
+    """Returns the bytes that each of the edge's variables copies."""
+    copied = {}
     sources, shared = _by_layout(edge.source, picks, reading=False), len(edge.readers) > 1
     paid: dict[tuple[Layout, Layout], int] = {}
     for reader in edge.readers:
         targets, flows = _by_layout(reader, picks, reading=True), {}
         for pair in ((source, target) for source in sources for target in targets):
-            cost = scale * accounts.seconds(accounts.space.pricing.resharding(edge.value, *pair), edge.segments)
+            resharding = accounts.space.pricing.resharding(edge.value, *pair)
+            cost = scale * accounts.seconds(resharding, edge.segments)
             flows[pair] = model.variable(0.0 if shared else cost)
-            if shared and cost:
+            if shared and (cost or resharding.copy_bytes):
                 paid[pair] = paid[pair] if pair in paid else model.variable(cost)
                 model.require(0, {paid[pair]: 1, flows[pair]: -1}, _INFINITY)
+            if resharding.copy_bytes:
+                copied[paid.get(pair, flows[pair])] = resharding.copy_bytes
         for side, groups in enumerate((sources, targets)):
             for layout, variables in groups.items():
                 terms = {flow: 1 for pair, flow in flows.items() if pair[side] == layout} | dict.fromkeys(variables, -1)
                 model.require(int(not variables), terms, int(not variables))
+    return copied
 
 
 def _add_memory(
     model: _Model,
     accounts: Accounts,
     picks: Mapping[Node, Mapping[Choice, int]],
+    copies: Mapping[Edge, Mapping[int, float]],
     scale: float,
     slack: int | None,
     limit: float,
@@ -155,6 +163,9 @@ def _add_memory(
             for choice, variable in variables.items()
             if (size := sum(accounts.node_bytes(node, choice, peak).values()))
         }
+        for edge, sizes in copies.items():
+            if count := accounts.edge_copies(edge, peak):
+                terms |= {variable: scale * count * size for variable, size in sizes.items()}
         for nodes, need in accounts.workspaces(peak):
             largest = model.variable()
             terms[largest] = 1

@@ -138,6 +138,7 @@ class Edge:
     source: tuple[Node, int] | Layout
     readers: list[Any]
     segments: list[int]  # for each value that this stands for, a segment where it is converted
+    is_weight: bool  # or a view of one. No operator is charged for keeping it, so a converted copy is charged here
 
 
 class Space:
@@ -227,9 +228,8 @@ class Space:
                     value.producer.outputs.index(value) if value.producer else 0,
                 )
             distinct = list(dict.fromkeys(found))
-            edges.setdefault((source, value.shape, *distinct), Edge(value, source, distinct, [])).segments.append(
-                place[value]
-            )
+            edge = Edge(value, source, distinct, [], _viewed(value).kind == "weight")
+            edges.setdefault((source, value.shape, *distinct), edge).segments.append(place[value])
         return list(edges.values())
 
 
@@ -243,16 +243,20 @@ def _weight_modes(value: Value, asked: Sequence[Placement]) -> list[WeightMode]:
     ]
 
 
+def _viewed(value: Value) -> Value:
+    """The value whose memory this one shares in full."""
+    while (op := value.producer) and len(op.outputs) == 1 and handler_for(op).is_view(op):
+        value = op.inputs[0]
+    return value
+
+
 def _first_savers(graph: Graph) -> Iterator[tuple[Operator, list[Value]]]:
     """Memory that several operators keep for backward, whole or through views, is charged to the first."""
-    roots: dict[Value, Value] = {}
     charged: set[Value] = set()
     for op in graph.operators:
-        handler, kept = handler_for(op), []
-        if handler.is_view(op) and len(op.outputs) == 1:
-            roots[op.output] = roots.get(op.inputs[0], op.inputs[0])
-        for value in handler.saved(op) if any(output.requires_grad for output in op.outputs) else ():
-            root = roots.get(value, value)
+        kept = []
+        for value in handler_for(op).saved(op) if any(output.requires_grad for output in op.outputs) else ():
+            root = _viewed(value)
             if root not in charged and root.kind not in ("weight", "buffer"):
                 charged.add(root)
                 kept.append(value)

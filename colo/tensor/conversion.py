@@ -162,7 +162,8 @@ class Conversion:
             return lambda x: group.reduce_scatter([x], [new]).wait()[0]
         old = self._split(step.before, step.axis)
         if step.move is Move.ALL_TO_ALL:
-            return functools.partial(group.all_to_all, joined=old, cut=self._split(step.after, step.axis))
+            new = self._split(step.after, step.axis)
+            return lambda x: group.all_to_all(x, old, new)
         if step.move is Move.ALL_GATHER:
             return lambda x: group.all_gather([x], [old]).wait()[0]
         return functools.partial(_pad, split=old, member=group.index)

@@ -17,8 +17,9 @@ from colo import tracing
 from colo.parallel import Auto
 from colo.planner import LocalCluster, cluster
 from colo.planner.search import Search
+from tests.harness import run_on_ranks
 from tests.parity import CLUSTER, assert_matches, check, plan_of, start
-from tests.planner.forcing import one_capture
+from tests.planner.forcing import forced, one_capture
 from tests.reference import make_batch, make_model
 
 
@@ -135,6 +136,8 @@ class Quirky(nn.Linear):
         elif self.quirk == "changes calls":
             self.calls += 1
             y = y * self.calls
+        elif self.quirk == "branches in evaluation" and not self.training and y.sum() > 0:
+            y = y * 2
         elif self.quirk == "scaled":
             y = y * self.calls
         elif self.quirk == "Python's random":
@@ -173,6 +176,17 @@ def test_auto_falls_back_to_zero_where_memory_calls_for_it():
 def test_a_branch_on_a_size_is_captured_again_when_it_goes_the_other_way():
     engine = assert_matches(Quirky("length"), [{"x": torch.randn(2, length, 3)} for length in (3, 6, 1, 4)])
     assert engine.plan.to_dict()["parallel"] == "auto"
+
+
+def _branch_in_evaluation():
+    torch.manual_seed(0)
+    batch = {"x": torch.randn(64, 3)}
+    with forced(lambda node: (0,)):
+        assert_matches(Quirky("branches in evaluation"), [batch], evaluate=batch, mesh="2")
+
+
+def test_evaluation_that_cannot_be_captured_runs_the_models_own_forward():
+    run_on_ranks(2, _branch_in_evaluation)
 
 
 def test_a_number_that_the_loop_changes_on_a_module_is_not_frozen():
