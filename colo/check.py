@@ -7,7 +7,7 @@ then takes the engine's weights, so that rounding does not compound and a differ
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,14 @@ from colo.reparam import derived_weights
 from colo.tracking.files import write_json
 
 
+def _largest(tensor: torch.Tensor) -> float:
+    return float(tensor.abs().max()) if tensor.numel() else 0.0
+
+
+def _root_mean_square(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor)) / math.sqrt(max(tensor.numel(), 1))
+
+
 @dataclass(frozen=True)
 class _Bounds:
     """The largest errors that rounding explains, as shares of the value."""
@@ -30,10 +38,12 @@ class _Bounds:
     loss: float
     grad_norm: float
     gradient: float  # of that gradient's scale: an absolute bound would pass any small gradient
+    size: Callable[[torch.Tensor], float]  # of a gradient, and of its error
 
 
-_FP32 = _Bounds(loss=1e-5, grad_norm=1e-4, gradient=1e-3)
-_BF16 = _Bounds(loss=2e-2, grad_norm=5e-2, gradient=0.2)
+_FP32 = _Bounds(loss=1e-5, grad_norm=1e-4, gradient=1e-3, size=_largest)
+# In a pretrained model, bf16 alone moves single elements by over a tenth of the largest, so the whole is measured.
+_BF16 = _Bounds(loss=2e-2, grad_norm=0.1, gradient=0.3, size=_root_mean_square)
 _LOSS_FLOOR = 2e-5
 # Both optimizers are given the same fp32 gradients, so this holds in any precision.
 _UPDATE_BOUND = 1e-3
@@ -133,7 +143,9 @@ class _PlainModel:
             starting = seen.number == 1 and isinstance(tensor, nn.Parameter)
             if starting and not torch.allclose(weight, tensor.to(weight.dtype), rtol=1e-5, atol=1e-8):
                 raise self._differs(seen, f"{name} starts from other values")
-            tensor.copy_(weight)
+            # bf16 computes with rounded matrices. Small updates are not in those yet, which is no fault of a layout's.
+            rounded = not self.exact and isinstance(tensor, nn.Parameter) and tensor.ndim >= 2
+            tensor.copy_(weight.bfloat16() if rounded else weight)
 
     def _compare_backward(self, seen: _Step) -> None:
         self.model.zero_grad()
@@ -141,7 +153,7 @@ class _PlainModel:
         loss = output if torch.is_tensor(output) else output["loss"] if isinstance(output, Mapping) else output.loss
         loss.backward()
         expected = {name: _dense(weight.grad, weight) for name, weight in self.trained.items()}
-        scales, errors = _scales(expected), {}
+        scales, errors = _scales({name: self.bounds.size(value) for name, value in expected.items()}), {}
         norm = math.sqrt(sum(float(gradient.double().square().sum()) for gradient in expected.values()))
         if not math.isfinite(loss.item() + norm):
             raise ColoError(
@@ -150,7 +162,7 @@ class _PlainModel:
             )
         losses = f"{seen.loss:.7g} against {loss.item():.7g}"
         for name, gradient in expected.items():
-            errors[name] = _largest(_dense(seen.gradients.get(name), gradient) - gradient) / scales[name]
+            errors[name] = self.bounds.size(_dense(seen.gradients.get(name), gradient) - gradient) / scales[name]
             if not errors[name] <= self.bounds.gradient:
                 raise self._differs(
                     seen,
@@ -178,6 +190,7 @@ class _PlainModel:
     def _compare_update(self, seen: _Step) -> None:
         # Adam would magnify the rounding in a gradient near zero, so both sides step from the engine's gradients.
         for name, weight in self.trained.items():
+            weight.copy_(seen.weights[name])
             gradient = seen.gradients.get(name)
             weight.grad = None if gradient is None else gradient.to(weight)
         if self.job.setup.clip_norm is not None:
@@ -209,22 +222,17 @@ class _PlainModel:
         return content
 
 
-def _scales(gradients: dict[str, torch.Tensor]) -> dict[str, float]:
-    """Each gradient's largest element, raised towards its neighbours' where it is no more than their rounding.
+def _scales(own: dict[str, float]) -> dict[str, float]:
+    """Each gradient's own size, raised towards its neighbours' where it is no more than their rounding.
 
     Some gradients, such as that of attention's key bias, are zero in exact arithmetic and pure noise in practice.
     """
-    own = {name: _largest(gradient) for name, gradient in gradients.items()}
     in_module: dict[str, float] = {}
-    for name, largest in own.items():
+    for name, size in own.items():
         module = name.rpartition(".")[0]
-        in_module[module] = max(in_module.get(module, 0.0), largest)
+        in_module[module] = max(in_module.get(module, 0.0), size)
     floor = max(1e-5 * max(own.values()), torch.finfo(torch.float32).tiny)
-    return {name: max(largest, 0.1 * in_module[name.rpartition(".")[0]], floor) for name, largest in own.items()}
-
-
-def _largest(tensor: torch.Tensor) -> float:
-    return float(tensor.abs().max()) if tensor.numel() else 0.0
+    return {name: max(size, 0.1 * in_module[name.rpartition(".")[0]], floor) for name, size in own.items()}
 
 
 def _dense(gradient: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:

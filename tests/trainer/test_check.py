@@ -39,6 +39,17 @@ class WrongLossOnly(Net):
         return super().forward(input_ids, labels) + 1e-3 * len(input_ids)
 
 
+class FeelsRounding(Net):
+    """Its loss is 1 higher with a weight that bf16 cannot tell from 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.almost_one = torch.nn.Parameter(torch.full((2, 2), 1 + 2**-10), requires_grad=False)
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        return super().forward(input_ids, labels) + 2**10 * (self.almost_one.float().mean() - 1)
+
+
 def _outcome(ready):
     try:
         return check(ready)["status"]
@@ -65,6 +76,7 @@ def _check_with_one_rank_that_steps_too_far(ready):
         {"parallel": Zero(), "reparam": LoRA()},
         {"reparam": SpectralNorm()},
         {"parallel": Zero(), "precision": BF16(), "model": Tiny()},
+        {"precision": BF16(), "net": FeelsRounding},
         {"parallel": Auto(), "dropout": 0.5},
         {"pipeline": OneFOneB(), "dropout": 0.5},
     ],
