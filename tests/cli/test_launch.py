@@ -144,3 +144,14 @@ def test_more_ranks_than_the_host_can_hold_are_refused(tmp_path):
     assert result.returncode == 1 and "GPUs here, but this host has" in result.output
     result = run_cli("device=cpu", "mesh=1000x1000", "data.path=missing", cwd=tmp_path)
     assert result.returncode == 1 and "would start 1000000 processes" in result.output
+
+
+def test_ranks_that_are_spawned_as_on_a_gpu_host_match_forked_ones(tmp_path):
+    source = "from colo.launch import processes\nfrom tests.cli.jobs import Bigram\n"
+    (tmp_path / "spawning.py").write_text(f"{source}processes._start_method = lambda: 'spawn'\n")
+    for name, target in (("forked", "tests.cli.jobs.Bigram"), ("spawned", "spawning.Bigram")):
+        result = run_cli(
+            *command(tmp_path, "mesh=2", f"model._target_={target}", f"hydra.run.dir={name}"), cwd=tmp_path
+        )
+        assert result.returncode == 0, result.output
+    assert jobs.losses(tmp_path / "spawned") == jobs.losses(tmp_path / "forked")
