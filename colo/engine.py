@@ -103,7 +103,9 @@ def prepare(
             blocks.recompute(units[path])
     programs = None
     if plan.program and isinstance(sharded, ManagedModel):
-        runtime = Runtime(model, inventory, device, setup.precision.is_native(device.type), sharded.fetch_ahead)
+        runtime = Runtime(
+            model, inventory, device, setup.precision.is_native(device.type), sharded.fetch_ahead, sharded.hook.catch_up
+        )
         programs = Programs(model, inventory, plan, setup, runtime)
     updater = Updater([weight for weight in sharded.weights.values() if weight.trainable], optimizer, memory)
     if setup.pipeline and device.type != "cpu":

@@ -31,13 +31,13 @@ def next_token_loss(logits, labels):
 class Awkward(nn.Module):
     """Uses its weights in every way that module hooks miss, and has a value that skips the blocks."""
 
-    def __init__(self):
+    def __init__(self, blocks=3):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, 12, padding_idx=3)
         self.halves = nn.ParameterList(torch.randn(6, 12) / 3 for _ in range(2))
         self.twice, self.unused, self.borrowed = nn.Linear(12, 12), nn.Linear(12, 12), nn.Linear(12, 12)
         self.table = nn.Parameter(torch.randn(3, 12))
-        self.blocks = nn.ModuleList(Block() for _ in range(3))
+        self.blocks = nn.ModuleList(Block() for _ in range(blocks))
 
     def forward(self, input_ids, labels, attention_mask=None):
         first = self.embed(input_ids) / 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +29,9 @@ class FetchOnUse(OpHook):
         self._weights, self._traffic, self._device = weights, traffic, device
         self.prefetcher = Prefetcher(traffic)
         self.narrow_products = narrow_products  # keep the operands and results of fp32 products in bf16
-        self.deferred: list[Callable[[], None]] | None = None
+        self.deferred: list[Callable[[], None]] | None = None  # where a zero-bubble schedule wants weight gradients
+        self.most_waiting = 0
+        self._waiting: deque[Callable[[], None]] = deque()
         # Gradients bypass `.grad`. This input only makes autograd call back.
         self._anchor = torch.zeros((), device=device, requires_grad=True)
         self._blank = torch.zeros((), device=device)
@@ -82,6 +85,16 @@ class FetchOnUse(OpHook):
         else:
             more(weight.unreduced)
         self._traffic.gradient_added(weight)
+
+    def put_off(self, weight_gradient: Callable[[], None]) -> None:
+        """Nothing in backward needs a weight's gradient, so a few can wait to fill the time of a collective."""
+        (self._waiting if self.deferred is None else self.deferred).append(weight_gradient)
+        self.catch_up(self.most_waiting)
+
+    def catch_up(self, leave: int = 0) -> None:
+        with torch.no_grad():
+            while len(self._waiting) > leave:
+                self._waiting.popleft()()
 
     def narrow(self, tensor: Tensor) -> Tensor:
         """A bf16 copy, shared by the products that read the same tensor one after another."""
@@ -198,10 +211,8 @@ class _Project(torch.autograd.Function):
                 lambda total: total.addmm_(left, right) if in_fp32 else total.add_(left @ right),
             )
 
-        if trains and hook.deferred is not None:
-            hook.deferred.append(weight_grad)
-        elif trains:
-            weight_grad()
+        if trains:
+            hook.put_off(weight_grad)
         return None, None, None, x_grad, rows.sum(0) if needs_bias else None, None, None
 
 

@@ -34,11 +34,12 @@ class Runtime:
     device: torch.device
     autocasts: bool
     fetch_ahead: Callable[[Tensor], Tensor]
+    catch_up: Callable[[], None]  # does work that backward has put off
 
 
 class _Convert(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, there: Conversion, back: Conversion) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, there: Conversion, back: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.back = back
         return there(tensor).detach()
 
@@ -53,6 +54,7 @@ class _Lowering:
     def __init__(self, program: Program, sizes: Sizes, runtime: Runtime) -> None:
         self.program, self.sizes, self.runtime = program, sizes, runtime
         self.site = functools.cache(self._site)
+        self._conversions: dict[Any, Callable[[Tensor], Tensor] | None] = {}
 
     def layout(self, value: Value) -> Layout:
         """As it is made."""
@@ -61,12 +63,18 @@ class _Lowering:
         return self.program.weight_layouts[value.name] if value.kind == "weight" else whole_layout(self.program.mesh)
 
     def converter(self, value: Value, target: Layout) -> Callable[[Tensor], Tensor] | None:
+        key = value.shape, value.requires_grad, self.layout(value), target
+        if key not in self._conversions:
+            self._conversions[key] = None if key[2] == target else self._converter(value, target)
+        return self._conversions[key]
+
+    def _converter(self, value: Value, target: Layout) -> Callable[[Tensor], Tensor] | None:
         there, back = conversions(self.program.mesh, self.sizes, value, self.layout(value), target)
         if not there.steps and not (value.requires_grad and back.steps):
             return None
 
         def convert(tensor: Tensor) -> Tensor:
-            return _Convert.apply(tensor, there, back)
+            return _Convert.apply(tensor, there, functools.partial(back, meanwhile=self.runtime.catch_up))
 
         return torch.compiler.disable(convert)
 
@@ -76,7 +84,17 @@ class _Lowering:
         wanted = ((v, at) for op in segment.operators for v, at in zip(op.inputs, self.site(op).inputs, strict=True))
         return list(dict.fromkeys(operand for operand in wanted if operand[0] in outside))
 
-    def module(self, segment: Segment, results: Sequence[Value]) -> fx.GraphModule:
+    def products(self, segment: Segment) -> list[Operand]:
+        """What a segment computes, in every layout that it has it in."""
+        ends = ((op.outputs + op.inputs, self.site(op).outputs + self.site(op).inputs) for op in segment.operators)
+        outside = set(segment.inputs)
+        return list(dict.fromkeys(each for end in ends for each in zip(*end, strict=True) if each[0] not in outside))
+
+    def forms(self, operand: Operand) -> tuple[Operand, Operand]:
+        """An operand, and what it is converted from."""
+        return operand, (operand[0], self.layout(operand[0]))
+
+    def module(self, segment: Segment, results: Sequence[Operand]) -> fx.GraphModule:
         """``module(seed, *operands)`` gives the results."""
         graph = fx.Graph()
         seed = graph.placeholder("seed")
@@ -92,7 +110,7 @@ class _Lowering:
             result = self._emit(graph, site, [nodes[operand] for operand in zip(op.inputs, site.inputs, strict=True)])
             for index, operand in enumerate(zip(op.outputs, site.outputs, strict=True)):
                 nodes[operand] = graph.call_function(_pick, (result, index)) if _returns_many(op) else result
-        graph.output([nodes[value, self.layout(value)] for value in results])
+        graph.output([nodes[operand] for operand in results])
         return fx.GraphModule(nn.Module(), graph)
 
     def _site(self, op: Operator) -> Site:
@@ -161,7 +179,7 @@ class _Call:
     operands: list[Operand]
     results: list[Operand]
     recomputed: bool
-    done_with: list[Operand]
+    done_with: set[Operand]
 
 
 class LoweredStage:
@@ -255,21 +273,19 @@ class LoweredStage:
         self, segments: list[tuple[int, Segment]], final: Sequence[Operand], compiles: bool, shared: dict[Any, Any]
     ) -> list[_Call]:
         lowering, calls = self._lowering, []
-        later = {value for value, _ in final}
+        later = {form for operand in final for form in lowering.forms(operand)}
         for number, segment in reversed(segments):
-            made = [value for op in segment.operators for value in op.outputs]
-            results = [value for value in made if value in later]
-            key = segment.kind, tuple(value in later for value in made)
+            made = lowering.products(segment)
+            results = [operand for operand in made if operand in later]
+            key = segment.kind, tuple(operand in later for operand in made)
             if key not in shared:
                 module = lowering.module(segment, results)
                 shared[key] = self._compile(module) if compiles and segment.is_block else module.forward
             operands = lowering.operands(segment)
-            done_with = [(v, at) for v, wanted in operands if v not in later for at in (wanted, lowering.layout(v))]
-            later.update(segment.inputs)
+            done_with = {form for operand in operands for form in lowering.forms(operand)} - later
+            later |= done_with
             recomputed = segment.is_block and segment.name in lowering.program.recomputed
-            calls.append(
-                _Call(number, shared[key], operands, [(v, lowering.layout(v)) for v in results], recomputed, done_with)
-            )
+            calls.append(_Call(number, shared[key], operands, results, recomputed, done_with))
         return calls[::-1]
 
     def _compile(self, module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:

@@ -57,6 +57,8 @@ class ManagedModel:
         self._traffic = Traffic(list(managed.values()), plan.stage_mesh, device, int(bucket_mb * 2**20), eager)
         by_parameter = {id(self._parameters[name]): weight for name, weight in managed.items()}
         self.hook = FetchOnUse(by_parameter, self._traffic, device, precision.is_emulated(device.type))
+        # As many as a block has between two of its collectives.
+        self.hook.most_waiting = 4 if plan.split_when_used else 0
         gathers = any(weight.layout.gathered_axes for weight in managed.values())
         self._copies = gathers or memory.offloaded or precision.dtype is not torch.float32 or bool(inventory.derived)
         if device.type != "cpu" and plan.mesh.size > 1:
@@ -93,6 +95,7 @@ class ManagedModel:
     def backward(self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Any] | None = None) -> None:
         self.hook.deferred = deferred
         torch.autograd.backward(outputs, grads)
+        self.hook.catch_up()
         self.hook.deferred = None
 
     def give_plain_weights(self, compiled: Mapping[str, nn.Module]) -> None:

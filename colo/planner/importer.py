@@ -143,7 +143,9 @@ class Importer:
             raise CaptureError(f"it calls {target}, which writes to its arguments")
         if not self._grad_enabled and variable.value.requires_grad:
             raise CaptureError("it changes a tensor that has a gradient in place under no_grad")
-        (new,) = self._builder.call(_without_mutation(target), arguments, [self.value_like(variable.fake)])
+        pure = _without_mutation(target)
+        names = dict(zip(signature(target), signature(pure), strict=True))
+        (new,) = self._builder.call(pure, {names[k]: v for k, v in arguments.items()}, [self.value_like(variable.fake)])
         self._write(variable, self._builder.cast(new, variable.fake.dtype))
         return variable
 
@@ -171,11 +173,11 @@ class Importer:
 def _without_mutation(target: str) -> str:
     space, name, _ = target.split(".")
     stem = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
-    wanted = [(argument.name, str(argument.type)) for argument in resolve(target)._schema.arguments]
+    wanted = [str(argument.type) for argument in resolve(target)._schema.arguments]
     for candidate in (stem, f"{stem}_functional"):
         packet = getattr(getattr(torch.ops, space), candidate, None)
         for overload in packet.overloads() if packet else ():
             schema = getattr(packet, overload)._schema
-            if not schema.is_mutable and [(a.name, str(a.type)) for a in schema.arguments] == wanted:
+            if not schema.is_mutable and [str(a.type) for a in schema.arguments] == wanted:
                 return f"{space}.{candidate}.{overload}"
     raise CaptureError(f"it calls {target}, which has no form that leaves its input alone")

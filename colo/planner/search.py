@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from colo.planner import ilp
 from colo.planner.accounts import Accounts, Choices
-from colo.planner.space import Space
+from colo.planner.space import Space, WeightNode
 from colo.planner.timetable import Timetable
 from colo.tensor import PARTIAL_GRAD
 
@@ -100,7 +100,8 @@ class Search:
         measure: Callable[[Choices], float] = accounts.peak_bytes if least_memory else accounts.total_seconds
         best, settled, doubt = measure(choices), 0, None if joint else "the mesh's axes were solved in turn"
         for free in itertools.cycle(rounds):
-            options = {node: node.choices(choices[node], free) for node in nodes}
+            # How a weight rests on one axis limits how it can be split on another, so weights stay free on all.
+            options = {n: n.choices(choices[n], axes if isinstance(n, WeightNode) else free) for n in nodes}
             # What is refused as too large must not depend on the clock, and that program is a small one.
             seconds = 60.0 if least_memory else self._deadline - time.monotonic()
             found, proven = ilp.solve(accounts, options, choices, budget, seconds, least_memory)

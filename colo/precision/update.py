@@ -72,6 +72,8 @@ class Updater:
         divisor = None if divisor is None else divisor.to(self._memory.device, torch.float32)
         # Reading `skip` would wait for the GPU. A kernel that skips leaves new state unset, so not on a first step.
         blind = in_kernel and self._memory.device.type != "cpu" and all(self._has_state(w) for w in weights)
+        if divisor is not None and divisor.is_cpu and divisor == 1:
+            divisor = None  # spares the kernel writing the gradients back
         if blind or not skip.item():
             if in_kernel:
                 self.optimizer.grad_scale = divisor  # type: ignore[attr-defined]

@@ -184,7 +184,7 @@ class Group:
 
         return Pending([compat.reduce_scatter_single(own, rows.view(-1), group=self._native(), async_op=True)], finish)
 
-    def all_to_all(self, part: Tensor, joined: Split, cut: Split) -> Tensor:
+    def all_to_all(self, part: Tensor, joined: Split, cut: Split) -> Pending:
         """Turn a part under the split ``joined`` into a part under the split ``cut``, of another dim."""
         shape = joined.whole_shape(part)
         shape[cut.dim] = cut.part_shape(part, self.index)[cut.dim]
@@ -195,13 +195,16 @@ class Group:
         if uses_pairs(part):
             for view, run in zip(incoming.pop(self.index), outgoing.pop(self.index), strict=True):
                 view.copy_(run)
-            return self._swap(outgoing, incoming, lambda: [result]).wait()[0]
+            return self._swap(outgoing, incoming, lambda: [result])
         views = [view for m in members for view in incoming[m]]
         flat, sent = part.new_empty(_numel(views)), _pack([run for m in members for run in outgoing[m]])
         sizes = [[_numel(side[m]) for m in members] for side in (incoming, outgoing)]
-        dist.all_to_all_single(flat, sent, sizes[0], sizes[1], group=self._native())
-        _unpack(flat, views)
-        return result
+
+        def finish() -> list[Tensor]:
+            _unpack(flat, views)
+            return [result]
+
+        return Pending([dist.all_to_all_single(flat, sent, sizes[0], sizes[1], self._native(), async_op=True)], finish)
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every member's tensor, along a new first dim."""

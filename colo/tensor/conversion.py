@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from colo.tensor.collectives import Group, Split
+from colo.tensor.collectives import Group, Pending, Split
 from colo.tensor.mesh import Mesh
 from colo.tensor.spec import PARTIAL_SUM, REPLICATED, Layout, Placement, Shard, ShardingSpec, axes_of, cut
 
@@ -127,10 +127,13 @@ class Conversion:
             links[axis].seconds(move, size, self.mesh.shape[axis]) for move, axis, size in self.collectives(itemsize)
         )
 
-    def __call__(self, local: Tensor) -> Tensor:
-        """Collective. The input is left as it was."""
+    def __call__(self, local: Tensor, meanwhile: Callable[[], None] | None = None) -> Tensor:
+        """Collective. The input is left as it was. ``meanwhile`` is called while data is on its way."""
         for run in self._runners:
-            local = run(local)
+            result = run(local)
+            if isinstance(result, Pending) and meanwhile:
+                meanwhile()
+            local = result.wait()[0] if isinstance(result, Pending) else result
         return local
 
     def _numel(self, layout: Layout) -> int:
@@ -146,26 +149,26 @@ class Conversion:
         return Split(shard.dim, tuple(cut(size, [(index, count)], shard.sections, unit) for index in range(count)))
 
     @functools.cached_property
-    def _runners(self) -> list[Callable[[Tensor], Tensor]]:
+    def _runners(self) -> list[Callable[[Tensor], Tensor | Pending]]:
         return [self._runner(step) for step in self.steps]
 
-    def _runner(self, step: Step) -> Callable[[Tensor], Tensor]:
+    def _runner(self, step: Step) -> Callable[[Tensor], Tensor | Pending]:
         group = Group.over(self.mesh, (step.axis,))
         if step.move is Move.ALL_REDUCE:
-            return lambda x: group.all_reduce([x.clone(memory_format=torch.contiguous_format)]).wait()[0]
+            return lambda x: group.all_reduce([x.clone(memory_format=torch.contiguous_format)])
         if step.move is Move.MASK:
             return (lambda x: x) if group.index == 0 else torch.zeros_like
         if step.move in (Move.SLICE, Move.REDUCE_SCATTER):
             new = self._split(step.after, step.axis)
             if step.move is Move.SLICE:
                 return lambda x: new.part(x, group.index)
-            return lambda x: group.reduce_scatter([x], [new]).wait()[0]
+            return lambda x: group.reduce_scatter([x], [new])
         old = self._split(step.before, step.axis)
         if step.move is Move.ALL_TO_ALL:
             new = self._split(step.after, step.axis)
             return lambda x: group.all_to_all(x, old, new)
         if step.move is Move.ALL_GATHER:
-            return lambda x: group.all_gather([x], [old]).wait()[0]
+            return lambda x: group.all_gather([x], [old])
         return functools.partial(_pad, split=old, member=group.index)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from colo.pipeline import OneFOneB
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches
 from tests.reference import make_batch, make_model
@@ -30,9 +31,9 @@ def _compiled(settings):
         {"parallel": "zero", "recompute": True},
         {"parallel": "fsdp"},
         {"parallel": "tp", "recompute": True},
-        {"parallel": "ddp", "pipeline": "1f1b", "micro_batches": 2},
+        {"parallel": "ddp", "pipeline": OneFOneB(cuts=["model.layers.1"]), "micro_batches": 2},
     ],
-    ids=lambda settings: "-".join(map(str, settings.values())),
+    ids=lambda settings: settings["parallel"],
 )
 def test_compiled_blocks_match_one_process_and_more_of_them_need_no_more_compiling(settings):
     for fewer, more in run_on_ranks(2, _compiled, {"mesh": "2", **settings}):

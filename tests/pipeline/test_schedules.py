@@ -14,7 +14,7 @@ from tests.reference import make_batch, make_model
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble"]
 # Eight stages need eight places to start one.
-DEEPER = {"llama": {"num_hidden_layers": 5}, "gpt2": {"n_layer": 4}, "bert": {}, "awkward": {}}
+DEEPER = {"llama": {"num_hidden_layers": 5}, "gpt2": {"n_layer": 4}, "bert": {}, "awkward": {"blocks": 6}}
 
 
 def _every_schedule(name, mesh, settings):

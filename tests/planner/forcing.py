@@ -72,10 +72,15 @@ def recorded(mesh):
     def whole_bytes(parts, splits):
         return sum(part.new_empty(split.whole_shape(part)).nbytes for part, split in zip(parts, splits, strict=True))
 
+    def larger_side(part, joined, cut):
+        shape = joined.whole_shape(part)
+        shape[cut.dim] = cut.part_shape(part, 0)[cut.dim]
+        return max(part.nbytes, part.new_empty(shape).nbytes)
+
     with (
         watch("all_reduce", "all-reduce", lambda tensors: sum(t.nbytes for t in tensors)),
         watch("all_gather", "all-gather", whole_bytes),
         watch("reduce_scatter", "reduce-scatter", lambda tensors, _: sum(t.nbytes for t in tensors)),
-        watch("all_to_all", "all-to-all", lambda part, *_: part.nbytes),
+        watch("all_to_all", "all-to-all", larger_side),
     ):
         yield totals

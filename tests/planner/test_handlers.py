@@ -82,7 +82,7 @@ class Reductions(Zoo):
         yield from (F.max_pool2d(h.reshape(-1, 2, 4, 4), 2), F.adaptive_avg_pool1d(h, 2))
         yield F.cross_entropy(h.transpose(1, 2), labels % 8, label_smoothing=0.1)
         yield F.cross_entropy(h[:, 0], labels[:, 0] % 8, weight=torch.arange(1.0, 9), reduction="sum") / 50
-        yield F.mse_loss(h, h.flip(2).detach())
+        yield F.mse_loss(h, h.flip(2))
 
 
 class Shapes(Zoo):
@@ -106,9 +106,7 @@ class Shapes(Zoo):
         view = changed[:, 1]
         changed[:, :2, 2:4] *= 3
         changed.transpose(1, 2)[:, 0].add_(1)
-        with torch.no_grad():
-            scale = h.abs() + 1
-        yield from (changed / scale, view)
+        yield from (changed, view)
 
 
 ZOOS = [Products, Attention, Reductions, Shapes]
@@ -179,6 +177,17 @@ def _priced_and_run(zoo):
 def test_random_plans_on_two_axes_match_and_run_the_collectives_that_were_priced(zoo):
     for priced, run in run_on_ranks(4, _priced_and_run, zoo)[0]:
         assert priced and run == pytest.approx(priced)
+
+
+class Stopped(Zoo):
+    def results(self, h, labels):
+        with torch.no_grad():
+            scale = h.abs() + self.vector.abs()
+        yield from (h / scale, h * h.detach(), h * self.vector.data, F.dropout(h.clone(), 0.0, inplace=True))
+
+
+def test_gradients_stop_where_the_model_stops_them():
+    assert assert_matches(Stopped(), [_batch(4)], targets="rows").plan.to_dict()["parallel"] == "auto"
 
 
 @torch.library.custom_op("colo_tests::cube", mutates_args=())
