@@ -10,7 +10,7 @@ run: $(VENV)/.core
 	$(BIN)/python train.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .

@@ -43,7 +43,7 @@ class _Bounds:
 
 _FP32 = _Bounds(loss=1e-5, grad_norm=1e-4, gradient=1e-3, size=_largest)
 # In a pretrained model, bf16 alone moves single elements by over a tenth of the largest, so the whole is measured.
-_BF16 = _Bounds(loss=2e-2, grad_norm=0.1, gradient=0.3, size=_root_mean_square)
+_BF16 = _Bounds(loss=2e-2, grad_norm=0.05, gradient=0.2, size=_root_mean_square)
 _LOSS_FLOOR = 2e-5
 # Both optimizers are given the same fp32 gradients, so this holds in any precision.
 _UPDATE_BOUND = 1e-3

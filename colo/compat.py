@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
@@ -120,3 +121,15 @@ def loopback_group(store: Any, rank: int, size: int) -> Any:
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1")]
     return gloo(store, rank, size, options)
+
+
+@contextmanager
+def without_stack_traces() -> Iterator[None]:
+    """FX otherwise formats a Python stack for every node that it traces."""
+    config: Any = importlib.import_module("torch.fx.config")
+    before = getattr(config, "do_not_emit_stack_traces", False)
+    config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        config.do_not_emit_stack_traces = before

@@ -223,8 +223,10 @@ class Engine:
         for entry in self._inventory.weights.values():
             install(self.model, entry, nn.Parameter(torch.empty(entry.shape, device="meta"), entry.trainable))
         self.optimizer.state.clear()
-        for weight in self._sharded.weights.values():
-            weight.free()
+        for group in self.optimizer.param_groups:
+            group["params"].clear()
+        while self._sharded.weights:
+            self._sharded.weights.popitem()[1].free()
         gc.collect()
         keep_freed_memory(False)
 

@@ -26,6 +26,7 @@ from colo.planner.solver import Request, Solved, solve
 from colo.planner.timetable import Timetable
 from colo.precision.update import OptimizerFactory, require_elementwise
 from colo.setup import Setup
+from colo.tensor import Shard
 from colo.tracing import batch_signature, graph_of, model_signature
 
 
@@ -52,10 +53,8 @@ def plan_for(
         )
     probe = _probe(optimizer, inventory)
     plan = _Planner(model, inventory, setup, batch, _state_tensors(probe)).plan(predict)
-    whole = not any(layout.gathered_axes for layout in plan.layouts.values()) and not (
-        plan.program and plan.program.mesh.size > 1
-    )
-    if not whole or setup.offload or setup.pipeline or setup.precision.dtype is not torch.float32:
+    sharded = any(isinstance(at, Shard) for layout in plan.layouts.values() for at in layout.stored)
+    if sharded or setup.offload or setup.pipeline or setup.precision.dtype is not torch.float32:
         require_elementwise(probe)
     if setup.offload and not predict:
         trained = sum(entry.numel for entry in plan.entries.values() if entry.trainable)

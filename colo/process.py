@@ -16,7 +16,7 @@ from colo.tensor import groups
 from colo.tensor.mesh import world_rank, world_size
 
 _Result = TypeVar("_Result")
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_MAX_FAST, _TRIM_THRESHOLD, _MMAP_THRESHOLD = 1, -1, -3
 
 
 def join_ranks(device_type: str) -> torch.device:
@@ -40,6 +40,8 @@ def keep_freed_memory(keep: bool = True) -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_THRESHOLD, 2**25 if keep else 2**20)
     libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**21)
+    # Fast bins hold small blocks between large free ones, which then cannot merge.
+    libc.mallopt(_MAX_FAST, 0)
     libc.malloc_trim(0)
 
 

@@ -129,7 +129,7 @@ def _serve():
     import colo.cli.command  # noqa: F401
     from colo.launch.processes import preload
 
-    preload("wandb", "transformers.models.llama.modeling_llama")
+    preload("wandb", "tests.warm")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         request = json.loads(line)

@@ -1,5 +1,6 @@
 """Keeps the tests off the network and out of the user's caches and accounts."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -24,3 +25,8 @@ os.environ.update(
 
 def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all that torch and transformers made on import.
+    gc.freeze()

@@ -14,7 +14,7 @@ import traceback
 import torch
 import torch.distributed as dist
 
-_PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "colo.engine", "tests.reference"]
+_PRELOAD = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "tests.warm"]
 _TIMEOUT_S = 400
 _pools = {}
 

@@ -37,6 +37,7 @@ class Weight:
         self.memory.release(*self.store.tensors)
 
     def free(self) -> None:
+        """Release the memory even where FSDP2 or a compiled block still refers to it."""
         for tensor in (*self.store.tensors, *([] if self.grad is None else [self.grad])):
             if tensor.untyped_storage().resizable():
                 tensor.untyped_storage().resize_(0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,11 +46,11 @@ def capture(
     raise failure
 
 
-def numbers_on(model: nn.Module) -> dict[tuple[int, str], int | float]:
+def numbers_on(model: nn.Module) -> dict[str, int | float]:
     """The plain numbers and flags on a model's modules, which a graph holds as constants."""
     return {
-        (number, key): value
-        for number, module in enumerate(model.modules())
+        f"{path}.{key}" if path else key: value
+        for path, module in model.named_modules()
         for key, value in vars(module).items()
         if type(value) in (bool, int, float)
     }
@@ -94,13 +95,14 @@ class _Root(nn.Module):
 def _export(model: nn.Module, inventory: Inventory, forward: Forward, inputs: list[Tensor], symbols: _Symbols) -> Graph:
     names: list[str] = []
     dynamic = (tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in symbols),)
-    with swapped(model, _stand_ins(model, inventory)), _quiet(), torch.enable_grad():
+    with swapped(model, _stand_ins(model, inventory)), _quiet(), compat.without_stack_traces(), torch.enable_grad():
         program = torch.export.export(
             _Root(model, forward, symbols, names), tuple(inputs), dynamic_shapes=dynamic, strict=False
         )
     nodes = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
     given = [nodes[name] for name in program.graph_signature.user_inputs]
-    renames, example = {}, {}
+    renames: dict[Any, Any] = {}
+    example = {}
     for node, tensor, free in zip(given, inputs, symbols, strict=True):
         for dim, symbol in free.items():
             size = compat.symbolic(node.meta["val"].shape[dim])
@@ -168,9 +170,9 @@ def _only_pure_code(model: nn.Module) -> Iterator[None]:
         return apply(*args, **kwargs)
 
     def snapshot() -> dict[str, Any]:
-        state: dict[str, Any] = {f"changes {key}": value for (_, key), value in numbers_on(model).items()}
+        state: dict[str, Any] = {f"changes {key}": value for key, value in numbers_on(model).items()}
         state["draws from Python's random"] = random.getstate()
-        state["draws from NumPy's random"] = repr(numpy.random.get_state()[1][:4]), numpy.random.get_state()[2]
+        state["draws from NumPy's random"] = pickle.dumps(numpy.random.get_state())
         return state
 
     before = snapshot()

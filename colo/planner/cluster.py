@@ -83,6 +83,8 @@ class LocalCluster:
             devices_per_host=here if on_cpu else torch.cuda.device_count(),
             inter_host_gb_per_s=min(figures["intra_host_gb_per_s"], 1.25 if on_cpu else 12.5),
             inter_host_latency_us=max(figures["intra_host_latency_us"], 50.0),
+            # The rates were measured with warm caches, and with no other rank beside this one.
+            efficiency=0.85,
             overlap=0.0 if on_cpu else 0.7,
             **figures,  # type: ignore[arg-type]
         )

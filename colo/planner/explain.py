@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from colo.planner.accounts import Estimate
 
@@ -83,7 +83,7 @@ def _weights(plan: Plan) -> Iterator[tuple[str, ...]]:
     uses: dict[str, str] = {}
     for op, strategies in plan.program.strategies.items() if plan.program and plan.program.mesh.size > 1 else ():
         uses |= {value.name: " | ".join(s.name for s in strategies) for value in op.inputs if value.kind == "weight"}
-    alike = defaultdict(list)
+    alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
     for name, layout in plan.layouts.items():
         words = name.split(".")
         at = next((index for index, word in enumerate(words) if word.isdigit()), len(words))

@@ -230,7 +230,8 @@ class Graph:
 
     def mask_kind(self, operators: Sequence[Operator], sizes: Sizes) -> str:
         """Compute an attention mask that depends on sizes alone, and say if it is "causal", "open" or "other"."""
-        sizes, known = sizes.with_rows(2), {}
+        sizes = sizes.with_rows(2)
+        known: dict[Value, Tensor] = {}
 
         def concrete(item: Any) -> Any:
             if isinstance(item, Value):

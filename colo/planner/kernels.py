@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -136,19 +137,19 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, *sin.chunk(2, -1), sign=1)
+        return _turn(x, cos, sin.chunk(2, -1), sign=1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, *reversed(sin.chunk(2, -1)), sign=-1), None, None
+        return _turn(grad, cos, sin.chunk(2, -1)[::-1], sign=-1), None, None
 
 
-def _turn(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
+def _turn(x: Tensor, cos: Tensor, sines: Sequence[Tensor], sign: int) -> Tensor:
     result = x * cos
     (first, second), (first_result, second_result) = x.chunk(2, -1), result.chunk(2, -1)
-    first_result.addcmul_(second, first_sin, value=-sign)
-    second_result.addcmul_(first, second_sin, value=sign)
+    first_result.addcmul_(second, sines[0], value=-sign)
+    second_result.addcmul_(first, sines[1], value=sign)
     return result
 
 

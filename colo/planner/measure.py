@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -73,12 +74,10 @@ def _loopback() -> dict[str, float]:
             for work in (group.recv([theirs], 1 - me, 0), group.send([mine], 1 - me, 0)):
                 work.wait()
 
-        return [
-            _seconds(lambda pair=pair: swap(*pair), rounds=15) for pair in (torch.ones(2, 16), torch.ones(2, 1 << 21))
-        ]  # type: ignore[misc]
+        return [_seconds(functools.partial(swap, *torch.ones(2, size)), rounds=31) for size in (16, 1 << 21)]
 
     with ThreadPoolExecutor(2) as pool:
-        small, large = next(iter(list(pool.map(rank, range(2)))))
+        (small, large), _ = pool.map(rank, range(2))
     # Ranks never arrive quite together, and a collective also packs and adds: about two more messages' worth.
     return {"intra_host_latency_us": 3e6 * small, "intra_host_gb_per_s": 1e-9 * (1 << 23) / large}
 
@@ -86,5 +85,10 @@ def _loopback() -> dict[str, float]:
 def _peer_copy() -> dict[str, float]:
     source = torch.ones(1 << 25, device="cuda:0")
     target = torch.empty_like(source, device=f"cuda:{min(1, torch.cuda.device_count() - 1)}")
-    seconds = _seconds(lambda: (target.copy_(source), torch.cuda.synchronize(target.device)), "cuda")
+
+    def copy() -> None:
+        target.copy_(source)
+        torch.cuda.synchronize(target.device)
+
+    seconds = _seconds(copy, "cuda")
     return {"intra_host_latency_us": 10.0, "intra_host_gb_per_s": 1e-9 * source.nbytes / seconds}

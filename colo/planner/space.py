@@ -182,12 +182,6 @@ class Space:
             for position, value in enumerate(segment.inputs):
                 if value.kind == "weight":
                     places[value].append((number, segment.kind, position))
-        asked = defaultdict(list)
-        for node in self.operators:
-            for strategy in max(node.candidates, key=len):
-                for op in node.members:
-                    for value, at in zip(op.inputs, strategy.inputs, strict=True) if "section" in strategy.name else ():
-                        asked[value] += [at] if isinstance(at, Shard) and at.sections else []
         nodes: dict[Any, WeightNode] = {}
         for value, found in places.items():
             key, entry = tuple(place[1:] for place in found), entries[value.name]
@@ -198,7 +192,7 @@ class Space:
                 )
                 node.fixed = fixed.get(value.name)
                 node.seen_as = None if pricing is self.pricing else whole_layout(self.pricing.mesh)
-                modes = _weight_modes(value, asked[value])
+                modes = _weight_modes(value, users[value])
                 node.candidates = [
                     modes if size > 1 and not node.fixed else modes[:1] for size in self.pricing.mesh.shape
                 ]
@@ -233,7 +227,9 @@ class Space:
         return list(edges.values())
 
 
-def _weight_modes(value: Value, asked: Sequence[Placement]) -> list[WeightMode]:
+def _weight_modes(value: Value, users: Sequence[Operator]) -> list[WeightMode]:
+    wanted = (s.inputs[op.inputs.index(value)] for op in users for s in handler_for(op).strategies(op))
+    asked = (at for at in wanted if isinstance(at, Shard) and at.sections)
     shards = [*(Shard(dim) for dim, size in enumerate(value.shape) if size > 1), *dict.fromkeys(asked)]
     shared: list[WeightMode] = [(PARTIAL_GRAD, rest) for rest in ("whole", "kept", "streamed")]
     return [

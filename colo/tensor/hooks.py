@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -126,14 +125,14 @@ def _dispatch(operation: Operation) -> Any:
     finally:
         for hook in reversed(hooks):
             hook.after_forward(operation)
-    if watchers := [hook for hook in hooks if _watches_backward(type(hook))]:
+    if watchers := [hook for hook in hooks if _watches_backward(hook)]:
         # Keeping the arguments until backward would keep activations alive.
         _watch_backward(result, first_node, watchers, Operation(operation.function, (), {}, operation.parameters))
     return result
 
 
-@functools.cache
-def _watches_backward(kind: type[OpHook]) -> bool:
+def _watches_backward(hook: OpHook) -> bool:
+    kind = type(hook)
     return kind.before_backward is not OpHook.before_backward or kind.after_backward is not OpHook.after_backward
 
 

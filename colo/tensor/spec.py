@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from colo.tensor.mesh import Mesh
+from colo.tensor.mesh import Mesh, world_rank
 
 
 class Shard(NamedTuple):
@@ -122,10 +123,7 @@ class ShardingSpec:
         self, shape: Sequence[int], rank: int | None = None, units: Sequence[int] | None = None
     ) -> tuple[int, ...]:
         """A rank's share of ``shape``. Rank 0's is the largest."""
-        return tuple(
-            sum(length for _, length in self.ranges(dim, size, rank, units[dim] if units else 1))
-            for dim, size in enumerate(shape)
-        )
+        return _local_shape(self, tuple(shape), world_rank() if rank is None else rank, tuple(units or ()))
 
     def largest_numel(self, shape: Sequence[int], units: Sequence[int] | None = None) -> int:
         return math.prod(self.local_shape(shape, 0, units))
@@ -135,3 +133,10 @@ class ShardingSpec:
         for dim in {at.dim for at in self.placements if isinstance(at, Shard)}:
             full = take(full, dim, self.ranges(dim, full.shape[dim], rank))
         return full
+
+
+@functools.lru_cache(1 << 16)
+def _local_shape(spec: ShardingSpec, shape: tuple[int, ...], rank: int, units: tuple[int, ...]) -> tuple[int, ...]:
+    """Cached, because the planner asks about the same few shapes for every option of every operator."""
+    ranges = (spec.ranges(dim, size, rank, units[dim] if units else 1) for dim, size in enumerate(shape))
+    return tuple(sum(length for _, length in runs) for runs in ranges)

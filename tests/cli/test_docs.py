@@ -20,6 +20,9 @@ def shrunk(args):
     small = [*args, *SMALL]
     if not any(arg.startswith("logger") for arg in args):
         small.append("logger=none")
+    # A capture takes most of a tiny run, so only commands that are about layouts make one.
+    if not any(arg.startswith(("parallel", "pipeline", "mode=plan")) for arg in args):
+        small.append("parallel=ddp")
     if "experiment=optuna" in args:
         small.append("hydra.sweeper.n_trials=1")
     return small

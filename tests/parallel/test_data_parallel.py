@@ -32,8 +32,9 @@ def test_tied_llama_with_unequal_targets_and_uneven_batches_matches_one_process(
 @pytest.mark.parametrize("offload", ["none", "host", "disk"])
 @pytest.mark.parametrize("mesh", MESHES)
 def test_zero_and_offload_match_one_process(mesh, offload):
+    settings = {"parallel": Zero(bucket_mb=0.01), "offload": offload, "recompute": offload == "host"}
     for name in ("llama", "gpt2", "awkward"):
-        check(name, mesh, parallel=SMALL_BUCKETS, offload=offload, recompute=offload == "host", evaluate=(1, 5))
+        check(name, mesh, shapes=[(8, 9), (7, 9)], evaluate=(1, 5), **settings)
 
 
 @pytest.mark.parametrize("parallel", STRATEGIES)

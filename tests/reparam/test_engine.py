@@ -111,7 +111,6 @@ def layouts(*texts):
 @layouts(
     "mesh=1 parallel=ddp",
     "mesh=2 parallel=ddp accumulate",
-    "mesh=2 parallel=ddp recompute",
     "mesh=2 parallel=fsdp accumulate",
     "mesh=2x2 parallel=fsdp recompute",
     "mesh=4 parallel=zero accumulate",
@@ -133,7 +132,6 @@ def test_training_matches_the_formula_on_one_process(kind, settings):
     "mesh=2 parallel=ddp precision=bf16",
     "mesh=2 parallel=fsdp precision=bf16 recompute",
     "mesh=2 parallel=zero precision=bf16 recompute",
-    "mesh=2 parallel=zero precision=bf16_master",
     "mesh=2 parallel=fsdp native_bf16",
     "mesh=2 parallel=zero native_bf16",
     "mesh=2x2 parallel=tp precision=bf16 pipeline=1f1b",

@@ -40,9 +40,10 @@ class Site:
             plain(value, (s.output[at] if isinstance(s.output, list) else s.output for s in strategies))
             for at, value in enumerate(op.outputs)
         ]
+        self._layouts = dict(zip(op.inputs + op.outputs, self.inputs + self.outputs, strict=True))
 
     def layout(self, value: Value) -> Layout:
-        return (self.inputs + self.outputs)[(self.op.inputs + self.op.outputs).index(value)]
+        return self._layouts[value]
 
     def shape(self, value: Value) -> tuple[int, ...]:
         """This rank's share of an input or output."""
