@@ -242,7 +242,7 @@ class Engine:
             whole = WholeModel(self._objective, self.device, not training, plan.stage_mesh.size // plan.data_ranks)
             stages = [{0: whole}] * len(dealt[mine])
         work = [
-            Work(*micro_batch, derive(self.setup.seed, self.steps, mine, number), stages[number])
+            Work(*micro_batch, derive(self.setup.seed, self.steps, mine, number), stages[number], self.model)
             for number, micro_batch in enumerate(dealt[mine])
         ]
         if not training:

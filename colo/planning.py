@@ -27,7 +27,7 @@ from colo.planner.timetable import Timetable
 from colo.precision.update import OptimizerFactory, require_elementwise
 from colo.setup import Setup
 from colo.tensor import Shard
-from colo.tracing import batch_signature, graph_of, model_signature
+from colo.tracing import batch_signature, graph_of
 
 
 def make_plan(
@@ -222,7 +222,7 @@ class _Planner:
             timetable=solved.timetable if setup.pipeline else None,
             cuts=solved.cuts,
             positions_of=positions_of(program, len(solved.timetable.rows)),
-            signature=(model_signature(self._model), batch_signature(self._batch), False),
+            batch_signature=batch_signature(self._batch),
             pricing=self._pricing(Sizes({})),
             fallbacks=solved.fallbacks,
             split_when_used=solved.split_when_used,

@@ -52,7 +52,9 @@ class Programs:
     def __init__(self, model: nn.Module, inventory: Inventory, plan: Plan, setup: Setup, runtime: Runtime) -> None:
         assert plan.program
         self._model, self._inventory, self._plan, self._setup, self._runtime = model, inventory, plan, setup, runtime
-        self._programs: dict[Any, list[Program]] = {plan.signature: [plan.program]}
+        # This rank's own numbers, which may differ from the planner's, as a stored rank or start time does.
+        first = model_signature(model), plan.batch_signature, False
+        self._programs: dict[Any, list[Program]] = {first: [plan.program]}
         self._chosen: dict[Any, Program] = {}
         self._uncapturable: set[Any] = set()
         self._lower = functools.lru_cache(_LOWERED_SHAPES)(self._lower_anew)

@@ -45,9 +45,18 @@ def weight_reader(
     for entry in entries.values():
         if not (tensor := tensor_at(model, entry.paths[0]).detach()).is_meta:
             Group.world().broadcast(tensor, 0)
+            if entry.trainable:
+                tensor_at(model, entry.paths[0]).register_hook(functools.partial(_refuse_stale, entry.name))
     for name, entry in inventory.buffers.items():
         install(model, entry, read(name).to(device, copy=True))
     return lambda name: read(name).float()
+
+
+def _refuse_stale(name: str, grad: Tensor) -> None:
+    raise ColoError(
+        f"The model reaches {name} through a reference of its own, such as a list, which still holds the weight from "
+        "before it was sharded. Read it from its module in forward, or keep it in an nn.ParameterList."
+    )
 
 
 class State:

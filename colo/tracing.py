@@ -45,4 +45,7 @@ def graph_of(model: nn.Module, inventory: Inventory, setup: Setup, batch: Any, w
             rebuild([given.get(at, leaf) for at, leaf in enumerate(leaves)]), with_metrics
         )
 
-    return rewrites.tidy(capture(model, inventory, forward, [leaves[at] for at in places], [dims[at] for at in places]))
+    graph = capture(model, inventory, forward, [leaves[at] for at in places], [dims[at] for at in places])
+    if not (with_metrics or graph.outputs["loss"].requires_grad):
+        raise CaptureError("the traced loss has no gradient")
+    return rewrites.tidy(graph)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -34,11 +34,15 @@ def checkpointed(function: Callable[..., Any], arguments: Sequence[Any], **optio
     return checkpoint(call, *others, use_reentrant=False, **options)
 
 
+def spare_buffers(module: nn.Module) -> AbstractContextManager[None]:
+    """Let a forward pass that should not count advance copies of the running statistics."""
+    return swapped(module, {path: buffer.clone() for path, buffer in module.named_buffers()})
+
+
 def recompute(block: nn.Module) -> None:
     @contextmanager
-    def spare_buffers() -> Iterator[None]:
-        # Or running statistics would advance twice.
-        with swapped(block, {path: buffer.clone() for path, buffer in block.named_buffers()}):
+    def replaying() -> Iterator[None]:
+        with spare_buffers(block):
             yield
 
     def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +51,7 @@ def recompute(block: nn.Module) -> None:
         def call(*values: Any) -> Any:
             return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
-        return checkpointed(call, (*args, *kwargs.values()), context_fn=lambda: (nullcontext(), spare_buffers()))
+        return checkpointed(call, (*args, *kwargs.values()), context_fn=lambda: (nullcontext(), replaying()))
 
     wrap_forward(block, run)
 

@@ -31,6 +31,7 @@ class FetchOnUse(OpHook):
         self.narrow_products = narrow_products  # keep the operands and results of fp32 products in bf16
         self.deferred: list[Callable[[], None]] | None = None  # where a zero-bubble schedule wants weight gradients
         self.most_waiting = 0
+        self.in_forward = False
         self._waiting: deque[Callable[[], None]] = deque()
         # Gradients bypass `.grad`. This input only makes autograd call back.
         self._anchor = torch.zeros((), device=device, requires_grad=True)
@@ -38,9 +39,23 @@ class FetchOnUse(OpHook):
         self._lent: list[tuple[ManagedWeight, Tensor, int]] = []
         self._narrowed: tuple[Any, int, Any] = (lambda: None, 0, lambda: None)
 
+    def begin(self, training: bool) -> None:
+        self.prefetcher.begin(training)
+        self._waiting.clear()
+        self._lent.clear()
+
+    def require_own_backward(self) -> None:
+        if self.in_forward:
+            raise ColoError(
+                "The model runs autograd inside its forward, which colo cannot follow through weights that are "
+                "sharded, offloaded or in bf16. Use parallel=ddp and precision=fp32."
+            )
+
     def execute(self, operation: Operation) -> Any:
         if any(id(parameter) not in self._weights for parameter in operation.parameters):
             return operation.run()
+        if operation.function is torch.autograd.grad:
+            self.require_own_backward()
         if not operation.reads_values:
             if operation.name in ("requires_grad", "is_leaf", "grad", "grad_fn"):
                 return operation.run()
@@ -161,6 +176,8 @@ class _Fetch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        ctx.hook.require_own_backward()
+
         def first() -> Tensor:
             # Autograd may hand the same tensor to another node, unless its maker says otherwise.
             if getattr(grad, "is_disposable", False):
@@ -193,6 +210,7 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        ctx.hook.require_own_backward()
         hook, weight, (trains, _, _, needs_x, needs_bias, *_) = ctx.hook, ctx.weight, ctx.needs_input_grad
         saved = ctx.saved_tensors
         rows, x_grad = grad.reshape(-1, grad.shape[-1]), None
@@ -225,6 +243,7 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        ctx.hook.require_own_backward()
         shape = ctx.weight.used_shape
         ids, rows = ctx.saved_tensors[0].reshape(-1).long(), grad.reshape(-1, shape[1])
         if ctx.padding is not None:

@@ -88,6 +88,8 @@ class FullyShardedModel:
 
     @contextmanager
     def running(self, training: bool) -> Iterator[None]:
+        for parameter in self._sharded.values():
+            parameter.grad = None
         yield
         for path in self._units:
             self._model.get_submodule(path).reshard()  # type: ignore[operator]

@@ -119,8 +119,8 @@ class _Lowering:
     def _emit(self, graph: fx.Graph, site: Site, operands: list[fx.Node]) -> fx.Node:
         op, handler, remaining = site.op, handler_for(site.op), iter(operands)
         function, arguments = handler.localize(site)
-        precision = handler.precision(op) if self.runtime.autocasts else "any"
-        widens = precision == "fp32" or (precision == "bf16" and not op.autocasts)
+        exact = self.runtime.autocasts and not op.autocasts
+        widens = exact or (self.runtime.autocasts and handler.precision(op) == "fp32")
 
         def concrete(item: Any) -> Any:
             if isinstance(item, Value):
@@ -131,8 +131,8 @@ class _Lowering:
         # Groups and windows are no literals that FX could print, so they are bound to the function.
         bound = {key: value for key, value in arguments.items() if key in ("group", "window")}
         args, kwargs = as_call(function, substitute({k: v for k, v in arguments.items() if k not in bound}, concrete))
-        if any(value is not None for value in bound.values()) or (precision == "bf16" and widens):
-            function = _wrapped(function, bound, self.runtime.device.type if widens and precision == "bf16" else None)
+        if any(value is not None for value in bound.values()) or exact:
+            function = _wrapped(function, bound, self.runtime.device.type if exact else None)
         return graph.call_function(function, tuple(args), kwargs)
 
     def _seeder(self, position: int, site: Site) -> Callable[[Any], None]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from colo import compat
 from colo.errors import ColoError
 from colo.parallel import blocks
 from colo.parallel.fetch import FetchOnUse
@@ -60,7 +62,13 @@ class ManagedModel:
         # As many as a block has between two of its collectives.
         self.hook.most_waiting = 4 if plan.split_when_used else 0
         gathers = any(weight.layout.gathered_axes for weight in managed.values())
-        self._copies = gathers or memory.offloaded or precision.dtype is not torch.float32 or bool(inventory.derived)
+        converts = gathers or memory.offloaded or precision.dtype is not torch.float32
+        self._copies = converts or bool(inventory.derived)
+        # An eager model whose weights rest as they are used needs no hook, and so can do all that plain PyTorch can.
+        self._fetches = converts or not eager
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad and not self._fetches:
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._accumulated, managed[name]))
         if device.type != "cpu" and plan.mesh.size > 1:
             groups.connect(plan.stage_mesh)
             seats = range(plan.stage_mesh.size)
@@ -69,14 +77,15 @@ class ManagedModel:
     @contextmanager
     def running(self, training: bool) -> Iterator[None]:
         self._traffic.begin()
-        self.hook.prefetcher.begin(training)
-        with use_hooks(self.hook):
+        self.hook.begin(training)
+        self._check_parameters()
+        with use_hooks(self.hook) if self._fetches else nullcontext():
             yield
         with torch.no_grad():
             self.hook.prefetcher.finish()
             if training:
                 self._collect_strays()
-            self._traffic.finish()
+            self._traffic.finish(training)
             if training:
                 self._sum_across_stages()
 
@@ -86,7 +95,9 @@ class ManagedModel:
             stack.enter_context(self._precision.autocast(self._device.type))
             if self._copies and torch.is_grad_enabled():
                 stack.enter_context(rebuild_for_backward())
+            self.hook.in_forward = True
             yield
+        self.hook.in_forward = False
         self.hook.check_unchanged()
 
     def forwards_done(self) -> None:
@@ -99,7 +110,7 @@ class ManagedModel:
         self.hook.deferred = None
 
     def give_plain_weights(self, compiled: Mapping[str, nn.Module]) -> None:
-        for block in compiled.values():
+        for block in compiled.values() if self._fetches else ():
             paths = [path for path, _ in block.named_parameters(remove_duplicate=False)]
             blocks.substitute_weights(block, paths, self.fetch_ahead)
 
@@ -108,14 +119,33 @@ class ManagedModel:
         native = torch.is_autocast_enabled(self._device.type)
         return self.hook.fetch(parameter, parameter.local.dtype if native else torch.float32)  # type: ignore[attr-defined]
 
+    def _check_parameters(self) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.grad = None
+            toggled = parameter.requires_grad != self._managed[name].trainable
+            if toggled or (self._fetches and compat.has_gradient_hooks(parameter)):
+                raise ColoError(
+                    f"{name} was {'frozen or thawed' if toggled else 'given a gradient hook'} after prepare, which "
+                    "the engine would ignore. Choose what trains before prepare, or use an optimizer group."
+                )
+
+    def _accumulated(self, weight: ManagedWeight, parameter: Tensor) -> None:
+        self._take_grad(weight, parameter)
+        weight.open_uses = 1
+        self._traffic.gradient_added(weight)
+
+    def _take_grad(self, weight: ManagedWeight, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        grad, parameter.grad = parameter.grad.to_dense().float().contiguous(), None
+        weight.unreduced = grad if weight.unreduced is None else weight.unreduced.add_(grad)
+
     def _collect_strays(self) -> None:
         """Code that hooks cannot see, such as TorchScript or a C++ extension, leaves its gradient in `.grad`."""
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
-                weight, grad, parameter.grad = self._managed[name], parameter.grad.float().contiguous(), None
-                if weight.layout.gathered_axes:
+                if self._managed[name].layout.gathered_axes:
                     raise ColoError(f"{name} is used by code that saw only this rank's shard of it. Use parallel=ddp.")
-                weight.unreduced = grad if weight.unreduced is None else weight.unreduced.add_(grad)
+                self._take_grad(self._managed[name], parameter)
 
     def _sharers(self, holders: tuple[int, ...], seat: int) -> tuple[int, ...]:
         return tuple(holder * self._plan.stage_mesh.size + seat for holder in holders)

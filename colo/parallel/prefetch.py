@@ -18,11 +18,11 @@ class Prefetcher:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
         self._records: dict[bool, list[ManagedWeight]] = {}
-        self._arrivals: dict[ManagedWeight, Arrival] = {}
-        self._last_use: dict[ManagedWeight, float] = {}  # the place in the record after which a weight is dropped
         self.begin(training=True)
 
     def begin(self, training: bool) -> None:
+        self._arrivals: dict[ManagedWeight, Arrival] = {}
+        self._last_use: dict[ManagedWeight, float] = {}  # the place in the record after which a weight is dropped
         self._expected = self._records.get(training, [])
         self._seen: list[ManagedWeight] = []
         self._training = training

@@ -87,9 +87,10 @@ class Traffic:
         self._last_passes = False
 
     def begin(self) -> None:
-        self._last_passes = False
+        """Start afresh, whatever a step that failed has left behind."""
+        self._last_passes, self._queue, self._queued_bytes, self._reductions = False, {}, 0, []
         for weight in self._weights:
-            weight.open_uses = 0
+            weight.open_uses, weight.unreduced = 0, None
 
     def forwards_done(self) -> None:
         self._last_passes = True
@@ -107,7 +108,7 @@ class Traffic:
             if self._queued_bytes >= self.bucket_bytes:
                 self._flush()
 
-    def finish(self) -> None:
+    def finish(self, training: bool) -> None:
         """Reduce all that is left, and serve other ranks until they have finished too."""
         for weight in self._weights:
             if weight.unreduced is not None:
@@ -118,7 +119,7 @@ class Traffic:
             pass
         self._land()
         twice = (w for w in self._weights if w.grad is not None and w.layout.gathered_axes and w.layout.summed_axes)
-        for axes, bucket in in_buckets(twice, lambda weight: weight.layout.summed_axes):
+        for axes, bucket in in_buckets(twice if training else (), lambda weight: weight.layout.summed_axes):
             self.sum_grads(bucket, Group.over(self._mesh, axes))
 
     def sum_grads(self, weights: Sequence[ManagedWeight], group: Group) -> None:

@@ -49,9 +49,10 @@ class Objective:
             raise ColoError(f"`targets` gave {len(counts)} counts for {rows} rows. It must give one for each row.")
         if not (total := sum(counts)):
             return [], 0
-        # A mean over no targets is NaN. Ranks must still keep in step, so they run a real row at weight zero.
-        real = next(row for row, targets in enumerate(counts) if targets)
-        filler = MicroBatch(batches.take_rows(batch, real, real + 1, self.dims), 0.0)
+        # A mean over no targets is NaN. Ranks must still keep in step, so they run real rows at weight zero:
+        # two, since batch norm refuses one.
+        real = max(0, min(next(row for row, targets in enumerate(counts) if targets), rows - 2))
+        filler = MicroBatch(batches.take_rows(batch, real, real + 2, self.dims), 0.0)
         count = count if exact_count else min(count, -(-rows // data_ranks))
 
         def micro_batch(rows: range) -> MicroBatch:

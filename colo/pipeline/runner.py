@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from colo.parallel.blocks import spare_buffers
 from colo.parallel.weight import ShardedModel
 from colo.pipeline import batches
 from colo.pipeline.objective import Objective
@@ -52,6 +54,7 @@ class Work(NamedTuple):
     share: float
     seed: int
     stages: Mapping[int, Stage]
+    model: nn.Module
 
 
 @dataclass
@@ -93,7 +96,8 @@ class Runner:
         received = self._transport.receive((True, index, number)) if index else []
         for tensor, (_, _, has_grad) in zip(received, stage.border(outgoing=False), strict=True):
             tensor.requires_grad_(has_grad and torch.is_grad_enabled())
-        with self.timeline.span(action), self._model.forward_pass():
+        buffers = nullcontext() if work.share else spare_buffers(work.model)
+        with self.timeline.span(action), buffers, self._model.forward_pass():
             result = stage(batches.to_device(work.batch, self._device), received, work.seed)
         if index < self._last:
             self._transport.send(message_from(action), result)

@@ -37,6 +37,7 @@ class Builder:
     def __init__(self) -> None:
         self.operators: list[Operator] = []
         self.module, self.block, self.autocasts = "", "", True
+        self._widened: set[Value] = set()  # weights that the model casts to fp32, as routers do
 
     def emit_many(self, target: str, arguments: dict[str, Any], outputs: list[Value]) -> list[Value]:
         self.operators.append(Operator(target, arguments, outputs, self.module, self.block, autocasts=self.autocasts))
@@ -82,6 +83,7 @@ class Builder:
         wide = wide if wide.ndim > x.ndim else x
         arguments = {"x": wide, "weight": weight, "bias": bias, "transposed": transposed}
         product = self.emit("colo.linear", (*wide.shape[:-1], features), x.dtype, **arguments)
+        self.operators[-1].autocasts &= weight not in self._widened
         return self.reshape(product, (*x.shape[:-1], features))
 
     def call(self, target: str, arguments: dict[str, Any], outputs: list[Value]) -> list[Value]:
@@ -139,6 +141,8 @@ class Builder:
         ):
             return x
         if name in _CASTS:
+            if x.kind == "weight" and like.dtype is torch.float32:
+                self._widened.add(x)
             return self.cast(x, like.dtype)
         if name in _RESHAPES and like.dtype == x.dtype:
             return self.reshape(x, like.shape)
@@ -182,6 +186,7 @@ class Builder:
             return self.emit("colo.attention", shape, dtype, **operands, **options, scale=given["scale"])
         if name in _ELEMENTWISE_LOSSES and given["reduction"] != _NONE and given["self"].shape == given["target"].shape:
             each = self.emit(target, given["self"].shape, dtype, **{**arguments, "reduction": _NONE})
+            self.operators[-1].autocasts = False  # CUDA's autocast refuses some of these
             return self.emit(f"aten.{'mean' if given['reduction'] == _MEAN else 'sum'}.default", (), dtype, self=each)
         if name == "cross_entropy_loss":
             return self._cross_entropy(given, dtype)

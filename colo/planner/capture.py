@@ -15,6 +15,7 @@ import numpy
 import sympy
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from colo import compat
 from colo.errors import ColoError
@@ -112,9 +113,12 @@ def _export(model: nn.Module, inventory: Inventory, forward: Forward, inputs: li
                 example[renames.setdefault(size, symbol)] = tensor.shape[dim]
     importer = Importer(renames, set(find_blocks(model)))
     sources, constants = _sources(program, inventory, importer)
+    # Export makes a detached constant of a weight that the model reaches through a plain list or dict.
+    if any(compat.same_storage(constant, weight) for constant in constants.values() for weight in model.parameters()):
+        raise CaptureError("it uses a weight through a reference of its own")
     graph = importer.run(program.graph_module, sources, names)
     graph.inputs = [sources[node.name] for node in given]
-    graph.constants, graph.example = constants, Sizes(example)
+    graph.constants, graph.example = {name: tensor.cpu() for name, tensor in constants.items()}, Sizes(example)
     graph.guards += [importer.rename(guard) for guard in compat.size_guards(given[0].meta["val"])] if given else []
     graph.guards = [guard for guard in dict.fromkeys(graph.guards) if guard is not sympy.true]
     return graph
@@ -138,7 +142,7 @@ def _sources(program: Any, inventory: Inventory, importer: Importer) -> tuple[di
             constant = program.constants.get(spec.target)
             if type(constant) is not Tensor or constant.is_meta or constant.requires_grad:
                 raise CaptureError(f"it uses {spec.target}, which is neither a parameter, a buffer nor a constant")
-            value.kind, value.name, constants[spec.target] = "constant", spec.target, constant.cpu()
+            value.kind, value.name, constants[spec.target] = "constant", spec.target, constant
     return sources, constants
 
 
@@ -164,6 +168,8 @@ def _only_pure_code(model: nn.Module) -> Iterator[None]:
     """Export drops or freezes these without a word."""
 
     def custom_function(cls: type, apply: Any, args: Any, kwargs: Any) -> Any:
+        if cls is CheckpointFunction:  # recomputation is the plan's business
+            return args[0](*args[2:])
         # A registered operator's own backward goes through such a class too, and that one is kept.
         if not cls.__module__.startswith("torch.") and any(getattr(arg, "requires_grad", False) for arg in args):
             raise CaptureError(f"it calls {cls.__name__}, an autograd.Function whose backward a graph would leave out")
@@ -171,6 +177,9 @@ def _only_pure_code(model: nn.Module) -> Iterator[None]:
 
     def snapshot() -> dict[str, Any]:
         state: dict[str, Any] = {f"changes {key}": value for key, value in numbers_on(model).items()}
+        for path, module in model.named_modules():
+            held = {key: value for key, value in vars(module).items() if isinstance(value, Tensor | None)}
+            state |= {f"changes {path}{'.' * bool(path)}{key}": id(value) for key, value in held.items()}
         state["draws from Python's random"] = random.getstate()
         state["draws from NumPy's random"] = pickle.dumps(numpy.random.get_state())
         return state
@@ -187,6 +196,8 @@ class _NoTensorHooks(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.register_hook:
             raise CaptureError("its forward registers a gradient hook, which a graph would leave out")
+        if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            raise CaptureError("its forward runs autograd")
         if function == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         return function(*args, **(kwargs or {}))

@@ -145,7 +145,7 @@ class Pricing:
                 backward = conversion is back
                 transfers = [self._transfer(*each, backward) for each in conversion.collectives(itemsize)]
                 local_s = conversion.elements_moved() * itemsize / self._bytes_per_s
-                seconds = _seconds(transfers, backward) + local_s + 4 * self._call_s * len(conversion.steps)
+                seconds = _seconds(transfers, backward) + local_s + 12 * self._call_s * len(conversion.steps)
                 cost.transfers += transfers
                 setattr(cost, "backward_s" if backward else "forward_s", seconds)
             if there.elements_moved():
@@ -168,7 +168,7 @@ class Pricing:
         each_time = (gathers + again + scatters) * uses if layout.streams else []
         once = sums + (gathers + scatters if layout.kept else [])
         # Packing and adding on this rank, and Python's bookkeeping.
-        handling_s = (2 * used * 4 / self._bytes_per_s + 30 * self._call_s) if gathers or sums else 0.0
+        handling_s = (2 * used * 4 / self._bytes_per_s + 10 * self._call_s) if gathers or sums else 0.0
         # The norm reads the gradient; the update reads and writes it, the weight and the state.
         update_s = stored * (20 + 8 * self.optimizer_tensors + 24 * (itemsize == 2)) / self._bytes_per_s * trains
         whole_gradient = used * 4 * (layout.kept and trains)

@@ -141,6 +141,8 @@ class Importer:
         variable = given[written[0]]
         if len(written) > 1 or written[0] != next(iter(given)) or not isinstance(variable, _Variable):
             raise CaptureError(f"it calls {target}, which writes to its arguments")
+        if torch.Tag.inplace_view in resolve(target).tags and target != "aten.detach_.default":
+            raise CaptureError(f"it changes a tensor's shape in place with {target}")
         if not self._grad_enabled and variable.value.requires_grad:
             raise CaptureError("it changes a tensor that has a gradient in place under no_grad")
         pure = _without_mutation(target)

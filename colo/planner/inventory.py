@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from colo import compat
 from colo.errors import ColoError
 from colo.precision.casters import is_matrix
 from colo.reparam import derived_weights
@@ -41,6 +42,8 @@ class Inventory:
                 raise ColoError(
                     f"{paths[0]} is {tensor.dtype}, and colo trains fp32 weights. Call model.float() first."
                 )
+            if compat.has_gradient_hooks(tensor):
+                raise ColoError(f"{paths[0]} has a gradient hook, which colo would lose when it replaces the weight.")
             name, matrix = paths[0], is_matrix(owner(model, paths[0])[0], tensor.shape)
             if found := next((parts[path] for path in paths if path in parts), None):
                 name, matrix = ".".join(found), matrix and found[1] == self.derived[found[0]].main

@@ -32,7 +32,7 @@ class Plan:
     timetable: Timetable | None = None
     cuts: list[str] = field(default_factory=list)
     positions_of: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    signature: Any = None  # of the model and batch that were captured
+    batch_signature: Any = None
     pricing: Pricing | None = None
     cluster: str = ""
     peak_flops: float | None = None

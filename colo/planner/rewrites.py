@@ -74,7 +74,7 @@ def _annotate(graph: Graph) -> None:
             source.from_batch = source.kind == "input"
         precision = handler_for(operator).precision(operator)
         floats = [value.narrow for value in inputs if value.dtype.is_floating_point and value.ndim]
-        narrow = (precision == "bf16" and operator.autocasts) or (precision == "any" and bool(floats) and all(floats))
+        narrow = operator.autocasts and (precision == "bf16" or (precision == "any" and bool(floats) and all(floats)))
         for output in operator.outputs:
             output.varies = operator.is_random or any(value.varies for value in inputs)
             output.from_batch = any(value.from_batch for value in inputs)

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import colo
 from colo import tracing
@@ -125,7 +126,7 @@ class Reversed(torch.autograd.Function):
 class Quirky(nn.Linear):
     def __init__(self, quirk):
         super().__init__(3, 3)
-        self.quirk, self.calls = quirk, 0
+        self.quirk, self.calls, self.centre = quirk, 0, torch.zeros(3)
 
     def forward(self, x):
         y = super().forward(x)
@@ -138,6 +139,14 @@ class Quirky(nn.Linear):
             y = y * self.calls
         elif self.quirk == "branches in evaluation" and not self.training and y.sum() > 0:
             y = y * 2
+        elif self.quirk == "changes centre":
+            y, self.centre = y - self.centre, y.detach().mean(0)
+        elif self.quirk == "shape in place":
+            y = y.sum(1, keepdim=True).squeeze_(1) - x[:, 0]
+        elif self.quirk == "runs autograd":
+            y = y + torch.autograd.grad(y.sin().sum(), self.bias, create_graph=True)[0]
+        elif self.quirk in ("reentrant", "not reentrant"):
+            y = checkpoint(super().forward, y, use_reentrant=self.quirk == "reentrant")
         elif self.quirk == "scaled":
             y = y * self.calls
         elif self.quirk == "Python's random":
@@ -157,6 +166,9 @@ class Quirky(nn.Linear):
         "branches on a tensor's value",
         "autograd.Function",
         "changes calls",
+        "changes centre",
+        "shape in place",
+        "runs autograd",
         "Python's random",
         "gradient hook",
         "computes a size",
@@ -166,6 +178,15 @@ def test_auto_falls_back_and_says_why_where_a_graph_would_differ_from_the_model(
     torch.manual_seed(0)
     plan = assert_matches(Quirky(quirk), [{"x": torch.randn(6, 3)} for _ in range(2)], parallel="auto").plan
     assert quirk in plan.summary() and plan.to_dict()["parallel"] == "ddp"
+
+
+@pytest.mark.parametrize("quirk", ["reentrant", "not reentrant"])
+@pytest.mark.parametrize(
+    "settings", [{"parallel": "auto"}, {"parallel": "ddp"}, {"parallel": "zero", "offload": "host"}]
+)
+def test_a_models_own_checkpointing_matches(quirk, settings):
+    engine = assert_matches(Quirky(quirk), [{"x": torch.randn(6, 3)}] * 2, **settings)
+    assert engine.plan.to_dict()["parallel"] == settings["parallel"]
 
 
 def test_auto_falls_back_to_zero_where_memory_calls_for_it():

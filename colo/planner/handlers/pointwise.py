@@ -54,7 +54,9 @@ class PointwiseHandler(OperatorHandler):
         return op.family == "aten.detach"
 
     def precision(self, op: Operator) -> str:
-        return "fp32" if op.family in _SENSITIVE or "loss" in op.family or "entropy" in op.family else "any"
+        # A mask's fill value is the lowest fp32 number, which bf16 cannot hold.
+        huge = any(isinstance(number, float) and abs(number) > 3e38 for number in op.arguments.values())
+        return "fp32" if huge or op.family in _SENSITIVE else "any"
 
 
 @register_handler("colo.rotate")
