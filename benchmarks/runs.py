@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import psutil
 import torch
@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from benchmarks.workloads import Workload
 
-Step = Callable[[dict[str, Tensor]], tuple[Tensor, Tensor]]
+Step = Callable[[dict[str, Tensor]], tuple[Tensor, SupportsFloat]]
 MIB = 2**20
 
 

@@ -32,8 +32,8 @@ def split_bits(value: Tensor, high: Tensor, low: Tensor | None = None) -> None:
 def join_bits(high: Tensor, low: Tensor) -> Tensor:
     """The fp32 value that `split_bits` was given."""
     value = torch.empty_like(high, dtype=torch.float32)
-    for bits, top, bottom in _pieces(value.view(torch.int32), high.view(torch.int16), low):
-        bits.copy_(top).bitwise_left_shift_(16).add_(bottom)
+    for piece, top, bottom in _pieces(value, high, low):
+        piece.copy_(top).view(torch.int32).add_(bottom)
     return value
 
 
