@@ -2,11 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from benchmarks.options import heading, table
+from benchmarks.processes import Failed
 from benchmarks.runs import Measurement, Run
 
 # Relative bounds on every step's loss and gradient norm. They are wider than the tests' because AdamW magnifies
@@ -21,6 +22,12 @@ class Contender:
     bf16: bool
     measurements: list[Measurement] = field(default_factory=list)
     failure: str | None = None
+    paces: list[float] = field(default_factory=list)
+    """Each step's time over that of the first contender's step in the same round. The machine's drift cancels."""
+
+    @property
+    def pace(self) -> float:
+        return statistics.median(self.paces)
 
     @property
     def times(self) -> list[float]:
@@ -43,6 +50,25 @@ class Comparison:
     flops_per_s: float
     """The matrix-product rate of all the ranks together."""
 
+    def heats(self, together: int) -> Iterator[list[Contender]]:
+        """The groups that take turns. Each starts with the same contender, which the others are timed against."""
+        first, *others = self.contenders
+        others = [other for other in others if not other.failure]
+        for start in range(0, len(others) or 1, together):
+            if heat := [one for one in (first, *others[start : start + together]) if not one.failure]:
+                yield heat
+
+    def record(self, heat: Sequence[Contender], results: Mapping[str, Measurement | Failed]) -> None:
+        yardstick = results.get(self.contenders[0].name)
+        for contender in heat:
+            result = results[contender.name]
+            if isinstance(result, Failed):
+                contender.failure = str(result)
+                continue
+            contender.measurements.append(result)
+            if isinstance(yardstick, Measurement):
+                contender.paces += [own / other for own, other in zip(result.step_s, yardstick.step_s, strict=True)]
+
     def rows(self) -> list[dict[str, Any]]:
         done = [contender for contender in self.contenders if contender.measurements]
         peers = [contender for contender in done if contender.is_peer]
@@ -53,11 +79,13 @@ class Comparison:
                 "name": contender.name,
                 "step_s": contender.step_s,
                 "step_s_quartiles": _quartiles(contender.times),
+                "time_vs_first_quartiles": _quartiles(contender.paces) if contender.paces else None,
+                "time_vs_first": contender.pace if contender.paces else None,
                 "peak_memory_mib": contender.peak_memory_mib,
                 "first_step_s": statistics.median(run.first_step_s for run in contender.measurements),
                 "share_of_matrix_rate": self.flops_per_step / contender.step_s / self._rate(contender),
-                "speed_vs_fastest_peer": _ratio([peer.step_s for peer in peers], contender.step_s),
-                "speed_vs_fastest_parallel_peer": _ratio([peer.step_s for peer in rivals], contender.step_s),
+                "speed_vs_fastest_peer": _speed(contender, peers),
+                "speed_vs_fastest_parallel_peer": _speed(contender, rivals),
                 "memory_vs_leanest_peer": (
                     contender.peak_memory_mib / min(peer.peak_memory_mib for peer in peers) if peers else None
                 ),
@@ -83,7 +111,8 @@ class Comparison:
         }
 
     def markdown(self) -> str:
-        header = ["", "Step, s (quartiles)", "Peak MiB per rank", "First step, s", "Share of matrix rate"]
+        header = ["", "Step, s (quartiles)", "Time vs first row (quartiles)", "Peak MiB per rank", "First step, s"]
+        header += ["Share of matrix rate"]
         header += ["Speed vs fastest peer", f"vs fastest {self.run.ranks}-rank peer", "Memory vs leanest peer"]
         rows = self.rows()
         notes = [
@@ -121,17 +150,19 @@ def _quartiles(times: Sequence[float]) -> list[float]:
     return statistics.quantiles(times, method="inclusive")[::2] if len(times) > 1 else [times[0], times[0]]
 
 
-def _ratio(peer_times: Sequence[float], time: float) -> float | None:
-    return min(peer_times) / time if peer_times else None
+def _speed(contender: Contender, peers: Sequence[Contender]) -> float | None:
+    paced = peers and all(one.paces for one in (contender, *peers))
+    return min(peer.pace for peer in peers) / contender.pace if paced else None
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
-    low, high = row["step_s_quartiles"]
+    (low, high), pace = row["step_s_quartiles"], row["time_vs_first"]
     ratios = [row[key] for key in ("speed_vs_fastest_peer", "speed_vs_fastest_parallel_peer", "memory_vs_leanest_peer")]
     verdict = f"{'yes' if row['agrees'] else 'NO'} ({row['loss_deviation']:.0e}, {row['grad_norm_deviation']:.0e})"
     return [
         row["name"],
         f"{row['step_s']:.3g} ({low:.3g} to {high:.3g})",
+        "{:.2f} ({:.2f} to {:.2f})".format(pace, *row["time_vs_first_quartiles"]) if pace else "",
         f"{row['peak_memory_mib']:,.0f}",
         f"{row['first_step_s']:.1f}",
         f"{row['share_of_matrix_rate']:.0%}",

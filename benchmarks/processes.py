@@ -12,7 +12,8 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,10 @@ import transformers.models.auto.modeling_auto
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 T = TypeVar("T")
+Turns = Generator[None, None, T]
+"""Work that stands still between turns. Each `next` gives it one."""
+
+_parent: Connection | None = None
 
 
 class Failed(Exception):
@@ -35,6 +40,35 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def wait_for_turn() -> None:
+    """On every rank: end this turn."""
+    assert _parent is not None
+    _parent.send(("waiting", None))
+    _parent.recv()
+
+
+def take_turns(work: Mapping[str, Turns[T]]) -> dict[str, T | Failed]:
+    """Give each a turn, round after round and in changing order, until all have ended."""
+    running, results = dict(work), {}
+    while running:
+        for name, turns in list(running.items()):
+            try:
+                next(turns)
+            except (StopIteration, Failed) as end:
+                results[name] = end if isinstance(end, Failed) else end.value
+                del running[name]
+        running = dict(reversed(running.items()))
+    return results
+
+
+def finish(turns: Turns[T]) -> T:
+    """Give it all its turns at once."""
+    result = take_turns({"": turns})[""]
+    if isinstance(result, Failed):
+        raise result
+    return result
+
+
 def run_on_ranks(
     function: Callable[[], T],
     ranks: int,
@@ -43,56 +77,56 @@ def run_on_ranks(
     timeout_s: float,
     threads: int | None = None,
     grouped: bool = True,
-) -> list[T]:
+) -> Turns[list[T]]:
     """Return each rank's result. The ranks share the cores equally, and what they print goes to `log`."""
     context = multiprocessing.get_context("fork")
-    deadline = time.monotonic() + timeout_s
     threads = threads or max(cores() // ranks, 1)
-    processes, pending, results = [], {}, {}
+    processes, pipes = [], []
     sys.stdout.flush()
     with tempfile.TemporaryDirectory() as folder:
         try:
             for rank in range(ranks):
-                reader, writer = context.Pipe(duplex=False)
-                arguments = (
-                    function,
-                    rank,
-                    ranks,
-                    threads,
-                    device,
-                    Path(folder) / "store" if grouped else None,
-                    log,
-                    writer,
-                )
+                ours, theirs = context.Pipe()
+                store = Path(folder) / "store" if grouped else None
+                arguments = function, rank, ranks, threads, device, store, log, theirs
                 processes.append(context.Process(target=_rank_main, args=arguments))
                 processes[-1].start()
-                writer.close()
-                pending[reader] = rank
-            while pending:
-                ready: list[Any] = wait(list(pending), max(deadline - time.monotonic(), 0))
-                if not ready:
-                    raise Failed(f"no result within {timeout_s:g} s")
-                for reader in ready:
-                    rank = pending.pop(reader)
-                    results[rank] = _receive(reader, processes[rank], rank)
+                theirs.close()
+                pipes.append(ours)
+            while (messages := _hear_from_all(pipes, processes, timeout_s))[0][0] == "waiting":
+                yield
+                for pipe in pipes:
+                    with suppress(OSError):  # a rank that has died is found when it does not answer
+                        pipe.send(None)
         finally:
             for process in processes:
                 process.kill()
                 process.join()
-    return [results[rank] for rank in range(ranks)]
+    return [result for _, result in messages]
 
 
-def _receive(reader: Connection, process: Any, rank: int) -> Any:
+def _hear_from_all(pipes: list[Connection], processes: list[Any], timeout_s: float) -> list[tuple[str, Any]]:
+    deadline, messages = time.monotonic() + timeout_s, {}
+    while pending := [pipe for pipe in pipes if pipe not in messages]:
+        ready: list[Any] = wait(pending, max(deadline - time.monotonic(), 0))
+        if not ready:
+            raise Failed(f"no result within {timeout_s:g} s")
+        for pipe in ready:
+            messages[pipe] = _receive(pipe, processes[pipes.index(pipe)], pipes.index(pipe))
+    return [messages[pipe] for pipe in pipes]
+
+
+def _receive(pipe: Connection, process: Any, rank: int) -> tuple[str, Any]:
     try:
-        error, result = reader.recv()
-    except EOFError:
+        kind, content = pipe.recv()
+    except (EOFError, OSError):
         process.join()
         code = process.exitcode
         cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         raise Failed(f"rank {rank} {cause}") from None
-    if error:
-        raise Failed(error)
-    return result
+    if kind == "failed":
+        raise Failed(content)
+    return kind, content
 
 
 def _rank_main(
@@ -103,8 +137,10 @@ def _rank_main(
     device: str,
     store: Path | None,
     log: Path,
-    writer: Connection,
+    parent: Connection,
 ) -> None:
+    global _parent
+    _parent = parent
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
@@ -122,13 +158,13 @@ def _rank_main(
         if store:
             backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks)
-        message: tuple[str | None, Any] = None, function()
+        message: tuple[str, Any] = "done", function()
     except Exception as error:
         traceback.print_exc()
-        message = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}", None
+        message = "failed", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
     sys.stdout.flush()
     sys.stderr.flush()
-    writer.send(message)
+    parent.send(message)
     # Leaving now would break connections that another rank may still be reading from.
     threading.Event().wait()
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from benchmarks.processes import wait_for_turn
 from benchmarks.workloads import Workload
 
 Step = Callable[[dict[str, Tensor]], tuple[Tensor, SupportsFloat]]
@@ -87,7 +88,7 @@ class Measurement:
 
 
 def train(run: Run, make_step: Callable[[Run, torch.device], Step]) -> RankRecord:
-    """Set a contender up on this rank and time its steps."""
+    """Set a contender up on this rank and time its steps, one in each turn."""
     device = torch.device(f"cuda:{dist.get_rank()}" if run.device == "cuda" else "cpu")
     record = RankRecord()
     with _traced(record, device) if run.trace_tensors else nullcontext(nullcontext) as measured:
@@ -95,9 +96,8 @@ def train(run: Run, make_step: Callable[[Run, torch.device], Step]) -> RankRecor
         for index in range(run.warmup):
             with measured() if index == run.warmup - 1 else nullcontext():
                 _time_step(step, run.workload.batch(index), device, record)
-    if run.trace_tensors:
-        dist.barrier()  # ranks take different times to read their traces
     for index in range(run.warmup, run.warmup + run.steps):
+        wait_for_turn()
         _time_step(step, run.workload.batch(index), device, record)
     if device.type == "cuda":
         record.peak_memory_mib = torch.cuda.max_memory_allocated() / MIB

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import variants
 from benchmarks.options import progress, save
-from benchmarks.processes import Failed
+from benchmarks.processes import Failed, finish
 from benchmarks.runs import Measurement, Run
 
 
@@ -23,7 +23,7 @@ class Study:
         result: dict[str, Any] = {"workload": dataclasses.asdict(run.workload), "settings": settings, **how}
         self._results.append(result)
         try:
-            measurement = variants.measure(settings, run, **how)
+            measurement = finish(variants.measure(settings, run, **how))
             result |= dataclasses.asdict(measurement)
         except Failed as failure:
             result["failure"] = str(failure)

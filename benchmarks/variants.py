@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.processes import cores, run_on_ranks
+from benchmarks.processes import Turns, cores, run_on_ranks
 from benchmarks.runs import MIB, Measurement, Run, Step, train
 from benchmarks.workloads import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY, initial_weight
 
@@ -20,14 +20,16 @@ def label(settings: str) -> str:
     return f"colo {settings}".strip()
 
 
-def measure(settings: str, run: Run, predict: bool = False, data_limit_mib: float | None = None) -> Measurement:
+def measure(settings: str, run: Run, predict: bool = False, data_limit_mib: float | None = None) -> Turns[Measurement]:
     """Train with train.py's overrides `settings`. As there, the plan is made before the ranks start, and is timed."""
     started_at = time.monotonic()
     threads = max(cores() // run.ranks, 1)
     planner = partial(_plan, settings, run, predict)
-    ((ranks, plan, pickled),) = run_on_ranks(planner, 1, run.device, run.log, run.timeout_s, threads, grouped=False)
+    ((ranks, plan, pickled),) = yield from run_on_ranks(
+        planner, 1, run.device, run.log, run.timeout_s, threads, grouped=False
+    )
     on_rank = partial(train, run, partial(_make_step, pickled, data_limit_mib))
-    records = run_on_ranks(on_rank, ranks, run.device, run.log, run.timeout_s)
+    records = yield from run_on_ranks(on_rank, ranks, run.device, run.log, run.timeout_s)
     return dataclasses.replace(Measurement.of(records, run, started_at), plan=plan)
 
 
