@@ -81,7 +81,7 @@ class Store:
 def cached(root: Path, key: Any, encode: Callable[[dict[str, Any]], Iterable[Arrays]]) -> Store:
     """The store for `key`, made if need be from `encode(facts)`, which may note what it sees in `facts`."""
     folder = root / digest_of([FORMAT_VERSION, key])
-    if store := _open(folder):
+    if (store := _open(folder)) is not None:
         return store
     partial = folder.with_suffix(".partial")
     try:
@@ -93,7 +93,7 @@ def cached(root: Path, key: Any, encode: Callable[[dict[str, Any]], Iterable[Arr
             logger.info("Waiting for another process that is preparing the same data.")
             lock.acquire()
         try:
-            if store := _open(folder):
+            if (store := _open(folder)) is not None:
                 return store
             for stale in (partial, folder):
                 shutil.rmtree(stale, ignore_errors=True)

@@ -110,6 +110,13 @@ def test_a_second_load_encodes_nothing(tmp_path, monkeypatch):
     assert torch.equal(epoch(load(path.rename(tmp_path / "b.jsonl"), seq_len=2))["input_ids"], first["input_ids"])
 
 
+def test_a_store_of_facts_and_no_rows_is_made_once(tmp_path):
+    scans = []
+    for _ in range(2):
+        cached(tmp_path, "alphabet", lambda facts: scans.append(facts) or [])
+    assert len(scans) == 1
+
+
 def test_an_edit_at_the_same_size_and_time_rebuilds_the_cache(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "abc"}])
     before, status = load(path), path.stat()
