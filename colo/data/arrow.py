@@ -59,7 +59,11 @@ def load_splits(name: str, subset: str | None, key: str) -> dict[str, Any]:
 
     on_disk = Path(name).is_dir()
     try:
-        loaded = datasets.load_from_disk(name) if on_disk else datasets.load_dataset(name, subset)
+        # A dataset held in memory lists no files, and its files are what the token cache is keyed by.
+        if on_disk:
+            loaded = datasets.load_from_disk(name, keep_in_memory=False)
+        else:
+            loaded = datasets.load_dataset(name, subset, keep_in_memory=False)
     except Exception as error:  # The hub's client and each format's builder raise types of their own.
         reason = " ".join(str(error).split())[:300]
         if on_disk:

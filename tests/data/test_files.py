@@ -269,7 +269,7 @@ def test_a_dataset_keeps_its_splits_and_its_class_order(tmp_path, monkeypatch):
     datasets.DatasetDict(train=train, validation=train.select([1])).save_to_disk(tmp_path / "saved")
     asked = []
 
-    def from_hub(*name):
+    def from_hub(*name, **options):
         asked.append(name)
         return datasets.load_from_disk(tmp_path / "saved")
 
@@ -279,3 +279,12 @@ def test_a_dataset_keeps_its_splits_and_its_class_order(tmp_path, monkeypatch):
         assert (labelled_texts(corpus), corpus.label_names) == (PAIRS, ("good", "bad"))
         assert [batch["labels"].tolist() for batch in corpus.val_batches(4)] == [[1]]
     assert asked == [("someone/reviews", "en")]
+
+
+def test_datasets_small_enough_to_be_held_in_memory_do_not_share_a_cache(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "IN_MEMORY_MAX_SIZE", 10**9)
+    for word in ("one", "two"):
+        datasets.Dataset.from_dict({"text": [word]}).save_to_disk(tmp_path / word)
+        assert epoch(load(tmp_path / word))["input_ids"].tolist() == [[*word.encode(), END]]
