@@ -31,7 +31,7 @@ _UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".zst",
 _KNOWN = _JSON | _TABLES | _PARQUET | _TEXT
 _NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 _VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
-_SPLITS = ("train", *_VALIDATION_SPLITS, "test")
+_SPLIT_OF = {word: word for word in ("train", *_VALIDATION_SPLITS, "test")} | {"training": "train", "testing": "test"}
 
 
 class Source(ABC):
@@ -143,7 +143,7 @@ class Embedded(Source):
         return sorted(topics.items())
 
 
-def find_sources(data: Data, images: bool = False) -> tuple[Source, Source | None]:
+def find_sources(data: Data, images: bool) -> tuple[Source, Source | None]:
     """The training rows, and the validation rows if they are kept apart."""
     splits: dict[str, Source] = _splits(data.path, "path", data, images) if data.path else {"train": Embedded()}
     train = _pick(splits, data.split, ("train",), "split")
@@ -220,7 +220,14 @@ def _file_splits(folder: Path, files: list[Path], key: str) -> dict[str, Source]
     groups: dict[str | None, list[Path]] = {}
     for file in usable:
         words = re.split(r"[^a-z]+", str(file.relative_to(folder)).lower())
-        groups.setdefault(next((word for word in words if word in _SPLITS), None), []).append(file)
+        groups.setdefault(next((_SPLIT_OF[word] for word in words if word in _SPLIT_OF), None), []).append(file)
+    if None in groups and "train" in groups and len(groups) > 2:
+        logger.warning(
+            "%s is read whole, test and validation files too, because %s names no split. If the folder is split, "
+            "move that file, or set data.path and data.val_path to the files.",
+            folder,
+            groups[None][0].name,
+        )
     # Only a folder in which every file names its split is taken as split: one stray "test" in a name is not.
     if None in groups or "train" not in groups or len(groups) == 1:
         return {"train": Files(str(folder), usable)}
@@ -229,16 +236,22 @@ def _file_splits(folder: Path, files: list[Path], key: str) -> dict[str, Source]
 
 def _image_splits(folder: Path, files: list[Path]) -> dict[str, Source]:
     parts = {file: file.relative_to(folder).parts for file in files}
+    tops = {names[0].lower() for names in parts.values()}
+    # One folder called "train" among others is a class of vehicle.
+    if not (tops <= _SPLIT_OF.keys() or len(tops & _SPLIT_OF.keys()) > 1):
+        for file, names in parts.items():
+            if len(names) == 1:
+                raise ColoError(
+                    f"{file} is in no class's folder. Arrange images as {folder}/<class>/<image>, or give a table "
+                    "with the columns 'image' and 'label'."
+                )
+        return {"train": ImageFolder(str(folder), {file: names[0] for file, names in parts.items()})}
+    splits: dict[str, dict[Path, str]] = {}
     for file, names in parts.items():
-        if len(names) == 1:
+        if len(names) < 3 or names[0].lower() not in _SPLIT_OF:
             raise ColoError(
-                f"{file} is in no class's folder. Arrange images as {folder}/<class>/<image>, or give a table with "
-                "the columns 'image' and 'label'."
+                f"{folder} is divided into splits, but {file} is not at <split>/<class>/<image>. Move it, or set "
+                "data.path to the folder that holds the training classes."
             )
-    tops = {names[0] for names in parts.values()}
-    if {top.lower() for top in tops} <= set(_SPLITS) and all(len(names) > 2 for names in parts.values()):
-        return {
-            top.lower(): ImageFolder(str(folder / top), {file: at[1] for file, at in parts.items() if at[0] == top})
-            for top in sorted(tops)
-        }
-    return {"train": ImageFolder(str(folder), {file: names[0] for file, names in parts.items()})}
+        splits.setdefault(_SPLIT_OF[names[0].lower()], {})[file] = names[1]
+    return {split: ImageFolder(f"{folder} ({split})", classes) for split, classes in splits.items()}

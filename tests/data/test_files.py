@@ -261,6 +261,15 @@ def test_a_folder_of_splits_does_not_train_on_its_test_rows(tmp_path):
         load(tmp_path, split="extra")
 
 
+def test_a_folder_whose_test_rows_are_trained_on_says_why(tmp_path, caplog):
+    for name in ("training", "testing"):
+        write_jsonl(tmp_path / f"{name}.jsonl", RECORDS)
+    assert classify(tmp_path) == PAIRS
+    write_jsonl(tmp_path / "more.jsonl", RECORDS)
+    assert classify(tmp_path) == PAIRS * 3
+    assert "more.jsonl names no split" in caplog.text
+
+
 def test_a_dataset_keeps_its_splits_and_its_class_order(tmp_path, monkeypatch):
     import datasets
 

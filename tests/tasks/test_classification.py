@@ -99,11 +99,26 @@ def test_an_image_folder_gives_what_the_models_processor_would(tmp_path, process
     assert (corpus.label_names, epoch(corpus)["labels"].tolist()) == (("cat", "dog"), [0, 0, 1])
 
 
-def test_an_image_folder_may_hold_its_splits(tmp_path):
-    for name in ("train/cat/a", "train/dog/a", "train/dog/b", "val/dog/a"):
+@pytest.mark.parametrize("train", ["train", "Training"])
+def test_an_image_folder_may_hold_its_splits(tmp_path, train):
+    for name in (f"{train}/cat/a", f"{train}/dog/a", f"{train}/dog/b", "val/dog/a"):
         picture(tmp_path / f"{name}.png")
     corpus = load(tmp_path, ImageClassification(), val_fraction=None)
     assert (corpus.train_rows, next(corpus.val_batches(4))["labels"].tolist()) == (3, [1])
+
+
+@pytest.mark.parametrize("stray", ["test/unlabelled", "extra/cat/a"])
+def test_splits_are_never_taken_for_classes(tmp_path, stray):
+    for name in ("train/cat/a", "train/dog/a", "test/dog/a", stray):
+        picture(tmp_path / f"{name}.png")
+    with pytest.raises(ColoError, match=f"{stray}.png is not at <split>/<class>/<image>"):
+        load(tmp_path, ImageClassification())
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    for name in ("bus/a", "train/a"):
+        picture(tmp_path / f"{name}.png")
+    assert load(tmp_path, ImageClassification()).label_names == ("bus", "train")
 
 
 def test_a_table_may_point_to_images_and_notices_when_they_change(tmp_path):
