@@ -51,6 +51,10 @@ class Source(ABC):
         return None
 
 
+def _unreadable(path: Path, error: OSError) -> ColoError:
+    return ColoError(f"{path} cannot be read: {error.strerror}. Check that it is there, and its permissions.")
+
+
 def digest_files(files: Iterable[tuple[str, Path]]) -> str:
     digest = xxhash.xxh3_128()
     for meaning, path in files:
@@ -60,7 +64,7 @@ def digest_files(files: Iterable[tuple[str, Path]]) -> str:
                 while block := stream.read(2**20):
                     digest.update(block)
         except OSError as error:
-            raise ColoError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+            raise _unreadable(path, error) from None
     return digest.hexdigest()
 
 
@@ -90,7 +94,10 @@ class Files(Source):
         return digest_files((suffix_of(path), path) for path in self.paths)
 
     def stamp(self) -> object:
-        return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, self.paths)]
+        try:
+            return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, self.paths)]
+        except OSError as error:
+            raise _unreadable(error.filename, error) from None
 
 
 @dataclass

@@ -251,6 +251,13 @@ def test_a_folder_and_a_glob_read_their_files_in_order(tmp_path):
         classify(f"{tmp_path}/*.tsv")
 
 
+def test_a_link_to_a_missing_file_is_refused_by_name(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", RECORDS)
+    (tmp_path / "b.jsonl").symlink_to(tmp_path / "not fetched")
+    with pytest.raises(ColoError, match=r"b\.jsonl cannot be read"):
+        classify(tmp_path)
+
+
 def test_a_folder_of_splits_does_not_train_on_its_test_rows(tmp_path):
     for name, records in {"train-00": RECORDS, "dev": RECORDS[:2], "test": RECORDS[:1]}.items():
         write_jsonl(tmp_path / f"{name}.jsonl", records)
