@@ -94,13 +94,20 @@ def _find_header(path: Path, columns: Columns, data: Data) -> _Table | None:
                 continue
             if len(names) == 1:
                 return _Table(path, data.encoding, number, names, match, _NO_DELIMITER)
-            # A space after the delimiter is layout only if every row has it; otherwise it belongs to the text.
-            whole = [text for text in lines[number - 1 :] if text.count('"') % 2 == 0 and text.strip(delimiter + " \n")]
-            gaps = len(names) - 1
-            padded = all(text.count(delimiter + " ") >= gaps for text in whole if text.count(delimiter) >= gaps)
+            padded = _is_padded(line, lines[number:], delimiter, gaps=len(names) - 1)
             header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=padded))
             return _Table(path, data.encoding, number, header, match, delimiter, padded)
     raise _no_header(path, lines, delimiters, columns)
+
+
+def _is_padded(header: str, lines: list[str], delimiter: str, gaps: int) -> bool:
+    """A space after the delimiter is layout only if every unquoted cell has it; otherwise it belongs to the text."""
+    whole = [line for line in lines if line.count('"') % 2 == 0 and line.strip(delimiter + " \n")]
+    return header.count(delimiter + " ") >= gaps and all(
+        line.count(delimiter + " ") + line.count(delimiter + '"') >= gaps
+        for line in whole
+        if line.count(delimiter) >= gaps
+    )
 
 
 def _is_a_record(lines: list[str], index: int, delimiter: str, match: Match) -> bool:
@@ -147,7 +154,10 @@ def _settle_quoting(table: _Table) -> _Table:
         return table
     if bare_starts == starts or len(table.header) == 1:
         return table
-    line = next(line for line, cells in table.records() if any("\n" in cell for cell in cells))
+    line = next((line for line, cells in table.records() if any("\n" in cell for cell in cells)), None)
+    if line is None:
+        # The counts differ only by rows that are skipped once unquoted: empty ones, and repeats of the header.
+        return table
     raise ColoError(
         f"{table.path}, line {line}: the quote here may open a cell of several lines ({starts} rows in all) or be "
         f"an ordinary character ({bare_starts} rows). Say which with data.quoted=true or data.quoted=false."

@@ -87,6 +87,10 @@ def test_plain_text_gives_the_same_tokens_however_it_was_saved(tmp_path, how):
         ("capitals.csv", table([("Text", "LABEL"), *PAIRS])),
         ("spaces.csv", table([(" text ", " label "), *PAIRS])),
         ("padded.csv", "id, label, text\n" + "".join(f"1, {label}, {table([[text]])}" for text, label in PAIRS)),
+        (
+            "padded_unless_quoted.csv",
+            f'label, text\ngood, Café au lait\nbad,{table([PAIRS[1][:1]])}good,"{PAIRS[2][0]}"',
+        ),
         ("index.csv", table([("", "label", "text"), *((i, label, text) for i, (text, label) in enumerate(PAIRS))])),
         ("empty_cells.csv", table([("text", "label", ""), ("", "", ""), *((*pair, "") for pair in PAIRS), ()])),
         ("joined.csv", table([("text", "label"), PAIRS[0], ("text", "label"), *PAIRS[1:]])),
@@ -134,6 +138,12 @@ def test_tsv_with_two_whole_readings_is_refused_until_told(tmp_path):
         classify(path)
     assert classify(path, quoted=False) == [('"one', "a"), ('two"', "b"), ("three", "a")]
     assert classify(path, quoted=True) == [("one\ta\ntwo", "b"), ("three", "a")]
+
+
+def test_a_tsv_with_every_cell_quoted_may_have_an_empty_row(tmp_path):
+    cells = [("text", "label"), ("one", "a"), ("", ""), ("two", "b")]
+    path = save(tmp_path, "rows.tsv", table(cells, delimiter="\t", quoting=csv.QUOTE_ALL))
+    assert classify(path) == [("one", "a"), ("two", "b")]
 
 
 def test_a_lone_column_keeps_its_commas(tmp_path):
