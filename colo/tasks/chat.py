@@ -1,5 +1,6 @@
 """Conversations as ids, with the assistant's turns marked."""
 
+import json
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +18,21 @@ PLAIN_TEMPLATE = (
 )
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 Message = dict[str, Any]
+
+
+def has_message_lists(row: Row) -> bool:
+    """Whether a row's prompt and completion are lists of messages, which a table's cells spell in JSON."""
+    return isinstance(row.values["prompt"], list) or all(
+        _spells_messages(row.values[role]) for role in ("prompt", "completion")
+    )
+
+
+def _spells_messages(cell: Any) -> bool:
+    try:
+        first = json.loads(cell)[0] if isinstance(cell, str) and cell.lstrip().startswith("[") else None
+    except (ValueError, IndexError, RecursionError):
+        return False
+    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
 def read_messages(row: Row, column: str) -> list[Message]:

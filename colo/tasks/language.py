@@ -51,7 +51,7 @@ class CausalLM(Task):
         tokenizer = tokenizer_of(encoding)
         if "messages" in row.values:
             return chat.encode_chat(row, chat.read_messages(row, "messages"), 0, tokenizer)
-        if isinstance(row.values["prompt"], list):
+        if chat.has_message_lists(row):
             asked = chat.read_messages(row, "prompt")
             return chat.encode_chat(row, asked + chat.read_messages(row, "completion"), len(asked), tokenizer)
         prompt, completion = encode.head(row, "prompt", encoding), encode.head(row, "completion", encoding)

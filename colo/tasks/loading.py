@@ -20,7 +20,7 @@ from colo.data.sources import ImageFolder, Source, digest_files, find_sources
 from colo.data.tokenizer import Bytes, Chars, Pretrained, Tokenizer
 from colo.errors import ColoError
 from colo.tasks.base import Batch, Label, Model, ModelLimits, Tally, Task
-from colo.tasks.chat import read_messages
+from colo.tasks.chat import has_message_lists, read_messages
 from colo.tasks.classification import ImageClassification
 from colo.tasks.labels import number_classes
 from colo.tasks.language import CausalLM
@@ -146,8 +146,9 @@ class _Reader:
         def scan(facts: dict[str, Any]) -> list[Arrays]:
             seen = set("\n")
             for row in self.rows("Scanning"):
+                is_chat = row.kind == "answers" and ("messages" in row.values or has_message_lists(row))
                 for role in row.values.keys() & {"text", "text_pair", "prompt", "completion", "messages"}:
-                    if role == "messages" or (row.kind == "answers" and isinstance(row.values[role], list)):
+                    if is_chat:
                         seen.update(*(f"{turn['role']}:{turn['content']}" for turn in read_messages(row, role)))
                     else:
                         seen.update(row.text(role))

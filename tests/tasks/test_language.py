@@ -1,3 +1,6 @@
+import csv
+import json
+
 import pytest
 import torch
 
@@ -104,6 +107,14 @@ def test_a_conversation_needs_no_template_and_may_be_in_sharegpt_form(tmp_path):
     batch = epoch(load(write_jsonl(tmp_path / "a.jsonl", [{"conversations": turns}])))
     assert batch["input_ids"].tolist() == [[*b"user:\nhi\nassistant:\nyo", END]]
     assert targets(batch) == [*b"yo", END]
+
+
+def test_a_tables_cells_may_hold_lists_of_messages_or_json_to_learn(tmp_path):
+    asked, answered = (json.dumps([{"role": role, "content": "hi"}]) for role in ("user", "assistant"))
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("prompt", "completion"), (asked, answered), ("as JSON:", answered)])
+    batch = epoch(load(tmp_path / "a.csv"))
+    assert [targets(batch, 0), targets(batch, 1)] == [[*b"hi", END], [*answered.encode(), END]]
 
 
 def test_truncation_is_counted_and_reported_from_the_cache_too(tmp_path, caplog):
