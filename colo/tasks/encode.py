@@ -109,10 +109,11 @@ def read_ids(row: Row, role: str, encoding: Encoding) -> np.ndarray:
     return np.array(items, np.int32)
 
 
-def read_aligned_ids(row: Row, encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
+def _read_aligned_ids(row: Row, encoding: Encoding, shift: int) -> tuple[np.ndarray, np.ndarray]:
     """`input_ids` with a label for each, less any padding that an `attention_mask` marks."""
     ids = read_ids(row, "input_ids", encoding)
-    labels = ids if row.values.get("labels") in (None, "") else read_ids(row, "labels", encoding)
+    # Without a shift, ids that stood in for missing labels would teach the model to copy its input.
+    labels = ids if shift and row.values.get("labels") in (None, "") else read_ids(row, "labels", encoding)
     if len(labels) != len(ids):
         raise row.error(f"{len(ids)} input_ids but {len(labels)} labels. Give one label for each, -100 to ignore it.")
     kept = unpadded(row, len(ids))
@@ -132,7 +133,7 @@ def given_ids(rows: Iterable[Row], encoding: Encoding, tally: Tally, shift: int)
     """Rows of ids as they are. One with no target keeps its place, with no weight."""
     limit = encoding.seq_len
     for row in rows:
-        ids, labels = read_aligned_ids(row, encoding)
+        ids, labels = _read_aligned_ids(row, encoding, shift)
         if len(ids) > limit:
             tally.note("truncated", row)
         if not (labels[shift:limit] != IGNORE).any():

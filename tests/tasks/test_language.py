@@ -159,6 +159,12 @@ def test_masking_follows_berts_shares_and_depends_only_on_seed_and_position(tmp_
     assert torch.equal(next(other.val_batches(1))["labels"], next(corpus.val_batches(1))["labels"])
 
 
+def test_masked_ids_with_no_labels_are_refused(tmp_path):
+    records = [{"input_ids": [1, 2], "labels": labels} for labels in ([-100, 5], None)]
+    with pytest.raises(ColoError, match="line 2: 'labels' must be a list"):
+        load(write_jsonl(tmp_path / "a.jsonl", records), MaskedLM())
+
+
 def test_masking_needs_a_mask_token(tmp_path):
     save_tokenizer(tmp_path)
     with pytest.raises(ColoError, match="mask token"):
