@@ -32,7 +32,7 @@ class Form:
 class Row:
     """A record's values by role. A long plain text arrives as several rows, from `first` to `last`.
 
-    `classes` are the labels' names in order, where the file declares them.
+    `classes` are the labels' names in order, where the file declares them. `column_names` are what it calls the roles.
     """
 
     where: str
@@ -41,6 +41,7 @@ class Row:
     first: bool = True
     last: bool = True
     classes: list[str] | None = None
+    column_names: tuple[str, ...] = ()
 
     def error(self, problem: str) -> ColoError:
         return ColoError(f"{self.where}: {problem}")
@@ -77,8 +78,11 @@ class Row:
 
 @dataclass(frozen=True)
 class Match:
+    """The place of each role's column, and those columns' names."""
+
     kind: str
     columns: dict[str, int]
+    names: tuple[str, ...]
 
 
 def _plain(name: str) -> str:
@@ -109,7 +113,8 @@ class Columns:
                 if len(places) > 1:
                     both = " and ".join(repr(names[place]) for place in places)
                     raise ColoError(f"{where}: the columns {both} could each be the '{role}'. Rename one of them.")
-            return Match(form.kind, {role: places[0] for role, places in found.items() if places})
+            columns = {role: places[0] for role, places in found.items() if places}
+            return Match(form.kind, columns, tuple(names[place].strip() for place in columns.values()))
         return None
 
     def useful(self, names: Sequence[str]) -> list[str]:
@@ -135,7 +140,8 @@ class Columns:
                     self._seen.clear()
                 self._seen[names] = self.match(names, where)
             if match := self._seen[names]:
-                return Row(where, match.kind, {role: record[names[i]] for role, i in match.columns.items()})
+                values = {role: record[names[i]] for role, i in match.columns.items()}
+                return Row(where, match.kind, values, column_names=match.names)
         return None
 
     def row(self, record: Any, where: str) -> Row:

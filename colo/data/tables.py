@@ -71,7 +71,7 @@ def read_table(path: Path, columns: Columns, data: Data) -> Iterator[Row]:
         table = _settle_quoting(table)
     for line, cells in table.records():
         values = {role: cells[i] for role, i in table.match.columns.items()}
-        yield Row(f"{path}, line {line}", table.match.kind, values)
+        yield Row(f"{path}, line {line}", table.match.kind, values, column_names=table.match.names)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

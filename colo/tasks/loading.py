@@ -72,7 +72,7 @@ def load_corpus(data: Data, task: Task, source: Model, seed: int) -> Corpus:
         f"{corpus.train_rows:,}",
         f"{corpus.val_rows:,}",
         " and ".join(reader.source.name for reader in readers),
-        ", ".join(first.values),
+        ", ".join(first.column_names or first.values),
         f"; {len(names)} classes" if names else "",
     )
     return corpus
@@ -232,6 +232,8 @@ def _report(name: str, store: Store, encoding: Encoding) -> None:
     counts, first = store.facts["counts"], store.facts["first"]
     read, cut = counts["read"], counts.get("targets_cut", 0)
     if not len(store) or cut + counts.get("no_targets", 0) == read:
+        if counts.get("empty") == read:
+            raise ColoError(f"{name}: the text is empty in all {read:,} rows. Fill it in, or check data.text_column.")
         if cut:
             raise ColoError(
                 f"{name}: truncation at {encoding.seq_len} tokens leaves none of the {read:,} rows with a target. "

@@ -229,12 +229,13 @@ def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name, content
     [
         ("a.txt", "", "no rows"),
         ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", "text,label\n,x\n,y\n", "text is empty in all 2 rows"),
         ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"].encode())[:-12], "cannot be read"),
         ("a.parquet", "not parquet", "Parquet"),
         ("a.xlsx", "PK", "cannot read .xlsx"),
         ("a.dat", b"abcde\nf\0\1\2", "line 2: a zero byte"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_with_nothing_to_read_is_refused_by_name(tmp_path, name, content, cause):
     with pytest.raises(ColoError, match=f"{name}.*{cause}"):
