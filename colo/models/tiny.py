@@ -76,6 +76,8 @@ class Tiny(ModelSource):
         if task.name == "masked_lm":
             return transformers.BertConfig(**sizes, **dropouts, **vocabulary, max_position_embeddings=positions)
         if task.name == "seq2seq":
+            if not self.tie_embeddings:
+                raise ColoError("transformers always ties a T5's embeddings. Leave model.tie_embeddings=true.")
             return transformers.T5Config(
                 **vocabulary,
                 d_model=self.hidden_size,

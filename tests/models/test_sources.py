@@ -90,6 +90,11 @@ def test_tinys_vocabulary_follows_the_tokenizer_or_the_ids(tmp_path):
     assert rows(write_jsonl(tmp_path / "b.jsonl", [{"input_ids": [1, 999]}])) == 1000
 
 
+def test_an_untied_t5_is_refused_since_it_would_be_tied():
+    with pytest.raises(ColoError, match=r"model\.tie_embeddings"):
+        Tiny(tie_embeddings=False).build(Seq2Seq(), None, 0)
+
+
 def test_the_sample_continues_a_row_and_depends_on_the_seed(tmp_path):
     corpus = load(write_jsonl(tmp_path / "a.jsonl", [WORDS]), tokenizer="chars", seq_len=32)
     built = SMALL.build(CausalLM(), corpus, 0)
