@@ -2,35 +2,26 @@
 
 import logging
 import sys
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from tqdm import tqdm
-
-from colo.data.cache import Arrays, Store, cache_folder, cached, digest_of
+from colo.data.cache import Store
 from colo.data.corpus import Corpus, Encoding, Split
-from colo.data.images import image_path
-from colo.data.rows import Columns, Row
+from colo.data.rows import Columns
 from colo.data.settings import Data
-from colo.data.sources import ImageFolder, Source, digest_files, find_sources
+from colo.data.sources import find_sources
 from colo.data.tokenizer import Bytes, Chars, Pretrained, Tokenizer
 from colo.errors import ColoError
-from colo.tasks.base import Batch, Label, Model, ModelLimits, Tally, Task
-from colo.tasks.chat import has_message_lists, read_messages
+from colo.tasks.base import Batch, Label, Model, ModelLimits, Task
 from colo.tasks.classification import ImageClassification
 from colo.tasks.labels import number_classes
-from colo.tasks.language import CausalLM
+from colo.tasks.language import CausalLM, MaskedLM, Seq2Seq
+from colo.tasks.reader import Reader
 
 logger = logging.getLogger(__name__)
 
 PACKED_SEQ_LEN = 128
 VAL_FRACTION, VAL_ROWS = 0.05, 256
-_PROGRESS_LINE_S = 15
-_KINDS = {"ids": "token ids", "packed": "plain text", "answers": "a prompt or messages"}
 _FATES = {
     "empty": "are empty, and are left out",
     "truncated": "are longer than {seq_len} tokens (data.seq_len), and are truncated",
@@ -39,16 +30,15 @@ _FATES = {
 }
 
 
-def load_corpus(data: Data, task: Task, source: Model, seed: int) -> Corpus:
+def load_corpus(data: Data, task: Task, model: Model, seed: int) -> Corpus:
     """Check the data, and encode it unless the cache has it. Any number of processes may call this at once."""
     columns = Columns(task.forms, data.named_columns())
-    found = find_sources(data, images=isinstance(task, ImageClassification))
-    readers = [_Reader(each, columns, data) for each in found if each]
+    sources = find_sources(data, images=isinstance(task, ImageClassification))
+    readers = [Reader(source, columns, data) for source in sources if source]
     first = readers[0].first
-    if readers[-1].first.kind != first.kind:
-        raise _mixed(readers[-1].first, first)
-    limits = source.limits()
-    encoding = _choose_encoding(data, task, source, limits, readers)
+    readers[0].check_kind(readers[-1].first)
+    limits = model.limits()
+    encoding = _choose_encoding(data, task, model, limits, readers)
     stores = [reader.encode(task, encoding) for reader in readers]
     for reader, store in zip(readers, stores, strict=True):
         _report(reader.source.name, store, encoding)
@@ -78,9 +68,9 @@ def load_corpus(data: Data, task: Task, source: Model, seed: int) -> Corpus:
     return corpus
 
 
-def example_batch(data: Data, task: Task, source: Model, size: int) -> Batch:
+def example_batch(data: Data, task: Task, model: Model, size: int) -> Batch:
     """A batch of the right keys and shapes, made without reading any data."""
-    limits = source.limits()
+    limits = model.limits()
     if isinstance(task, ImageClassification):
         encoding = Encoding("image", 1, image=task.image_format(limits, None))
     else:
@@ -91,92 +81,6 @@ def example_batch(data: Data, task: Task, source: Model, size: int) -> Batch:
     if "input_ids" in batch and encoding.vocab_size:
         batch["input_ids"] %= encoding.vocab_size
     return batch
-
-
-def _mixed(row: Row, first: Row) -> ColoError:
-    this, that = (_KINDS.get(each.kind, "text") for each in (row, first))
-    return row.error(f"this row holds {this}, but {first.where} holds {that}. Give every row the same columns.")
-
-
-@dataclass
-class _Reader:
-    source: Source
-    columns: Columns
-    data: Data
-
-    @cached_property
-    def first(self) -> Row:
-        for row in self.source.rows(self.columns, self.data):
-            return row
-        raise ColoError(f"{self.source.name} holds no rows. Give a file with data in it.")
-
-    @cached_property
-    def _state(self) -> tuple[object, list[Any]]:
-        data = self.data
-        stamp = self.source.stamp()
-        key = [self.source.digest(), self.columns.forms, self.columns.named, data.encoding, data.delimiter, data.quoted]
-        if self.first.kind == "image" and not isinstance(self.source, ImageFolder):
-            paths = map(image_path, self.source.rows(self.columns, data))
-            key.append(digest_files(("", path) for path in paths if path and path.is_file()))
-        return stamp, key
-
-    def rows(self, doing: str) -> Iterator[Row]:
-        """Every row, with progress: a bar on a terminal, and a line now and then elsewhere."""
-        title = f"{doing} {self.source.name}"
-        shown = time.monotonic()
-        chars = 0
-        on_terminal = sys.stderr.isatty()
-        with tqdm(desc=title, unit=" chars", unit_scale=True, delay=1, leave=False, disable=not on_terminal) as bar:
-            for row in self.source.rows(self.columns, self.data):
-                if row.kind != self.first.kind:
-                    raise _mixed(row, self.first)
-                size = sum(len(value) for value in row.values.values() if isinstance(value, str))
-                chars += size
-                if on_terminal:
-                    bar.set_postfix_str(row.where[-40:], refresh=False)
-                    bar.update(size or 1)
-                elif time.monotonic() - shown > _PROGRESS_LINE_S:
-                    shown = time.monotonic()
-                    logger.info("%s: %.0f million characters so far, at %s.", title, chars / 1e6, row.where)
-                yield row
-        if self.source.stamp() != self._state[0]:
-            raise ColoError(f"{self.source.name} changed while it was being read. Run again once it is whole.")
-
-    def alphabet(self) -> str:
-        def scan(facts: dict[str, Any]) -> list[Arrays]:
-            seen = set("\n")
-            for row in self.rows("Scanning"):
-                is_chat = row.kind == "answers" and ("messages" in row.values or has_message_lists(row))
-                for role in row.values.keys() & {"text", "text_pair", "prompt", "completion", "messages"}:
-                    if is_chat:
-                        seen.update(*(f"{turn['role']}:{turn['content']}" for turn in read_messages(row, role)))
-                    else:
-                        seen.update(row.text(role))
-            facts["alphabet"] = "".join(sorted(seen))
-            return []
-
-        return cached(cache_folder(self.data.cache_dir), ["alphabet", self._state[1]], scan).facts["alphabet"]
-
-    def encode(self, task: Task, encoding: Encoding) -> Store:
-        def run(facts: dict[str, Any]) -> Iterator[Arrays]:
-            tally = Tally()
-
-            def counted() -> Iterator[Row]:
-                for row in self.rows("Encoding"):
-                    tally.counts["read"] += row.first
-                    yield row
-
-            yield from task.encode(counted(), encoding, tally)
-            facts.update(counts=tally.counts, first=tally.first, labels=tally.labels)
-
-        how = {
-            "task": [task.name, task.recipe()],
-            "seq_len": None if encoding.kind == "packed" else encoding.seq_len,
-            "ids": encoding.vocab_size if encoding.kind == "ids" else None,
-            "tokenizer": encoding.tokenizer.fingerprint() if encoding.tokenizer and encoding.kind != "ids" else None,
-            "image": encoding.image and digest_of(encoding.image.__getstate__()),
-        }
-        return cached(cache_folder(self.data.cache_dir), [self._state[1], how], run)
 
 
 def _seq_len(data: Data, limits: ModelLimits, usual: int) -> int:
@@ -190,7 +94,7 @@ def _seq_len(data: Data, limits: ModelLimits, usual: int) -> int:
     return data.seq_len
 
 
-def _choose_encoding(data: Data, task: Task, model: Model, limits: ModelLimits, readers: list[_Reader]) -> Encoding:
+def _choose_encoding(data: Data, task: Task, model: Model, limits: ModelLimits, readers: list[Reader]) -> Encoding:
     first = readers[0].first
     if isinstance(task, ImageClassification):
         return Encoding(first.kind, 1, image=task.image_format(limits, first))
@@ -208,7 +112,7 @@ def _choose_encoding(data: Data, task: Task, model: Model, limits: ModelLimits, 
 
 
 def _choose_tokenizer(
-    data: Data, task: Task, model: Model, limits: ModelLimits, readers: list[_Reader]
+    data: Data, task: Task, model: Model, limits: ModelLimits, readers: list[Reader]
 ) -> Tokenizer | None:
     kind = readers[0].first.kind
     if data.tokenizer == "bytes":
@@ -216,7 +120,7 @@ def _choose_tokenizer(
     if data.tokenizer == "chars":
         if kind == "ids":
             return None
-        alphabet = "".join(reader.alphabet() for reader in readers) + getattr(task, "prefix", "")
+        alphabet = "".join(reader.alphabet() for reader in readers) + (task.prefix if isinstance(task, Seq2Seq) else "")
         return Chars(alphabet, specials=not (kind == "packed" and isinstance(task, CausalLM)))
     if data.tokenizer not in ("auto", "model"):
         folder = Path(data.tokenizer).expanduser()
@@ -249,7 +153,7 @@ def _report(name: str, store: Store, encoding: Encoding) -> None:
             logger.warning("%s of %s rows %s; the first is %s.", f"{counts[fate]:,}", f"{read:,}", outcome, first[fate])
 
 
-def _windows(stores: list[Store], readers: list[_Reader], task: Task, encoding: Encoding, data: Data) -> list[Split]:
+def _windows(stores: list[Store], readers: list[Reader], task: Task, encoding: Encoding, data: Data) -> list[Split]:
     splits = []
     for store, reader in zip(stores, readers, strict=True):
         tokens, width = store.columns["input_ids"]["size"], task.window(encoding)
@@ -285,7 +189,7 @@ def _check_vocabulary(corpus: Corpus, limits: ModelLimits) -> None:
     if tokenizer is None or limits.vocab_size is None or corpus.encoding.kind == "ids":
         return
     largest = max(corpus.largest_id, int(corpus.example_batch(1)["input_ids"].max()))
-    if getattr(corpus.task, "mask_fraction", None):
+    if isinstance(corpus.task, MaskedLM):
         largest = max(largest, tokenizer.mask_id or 0)
     if largest >= limits.vocab_size:
         raise ColoError(
