@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from colo.data.rows import MAX_RECORD_CHARS, Columns, Row, too_large
@@ -65,7 +66,7 @@ def load_splits(name: str, subset: str | None, key: str) -> dict[str, Any]:
         else:
             loaded = datasets.load_dataset(name, subset, keep_in_memory=False)
     except Exception as error:  # The hub's client and each format's builder raise types of their own.
-        reason = " ".join(str(error).split())[:300]
+        reason = shorten(str(error), 300)
         if on_disk:
             raise ColoError(f"data.{key}={name} is a damaged dataset ({reason}). Save it again.") from None
         raise ColoError(

@@ -60,10 +60,10 @@ class Split:
         if self.width:
             tokens = self.store.values("input_ids")
             return [{"input_ids": tokens[i * self.width : (i + 1) * self.width]} for i in indices.tolist()]
-        rows = [self.store.row(i) for i in indices.tolist()]
+        rows: list[Arrays] = [self.store.row(i) for i in indices.tolist()]
         if self.classes:
             return [{**row, "labels": np.array([self.classes[row["labels"][0]]])} for row in rows]
-        return list(rows)
+        return rows
 
     def longest(self, name: str) -> int:
         return self.width or self.store.columns[name]["longest"]

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,6 @@ def _load_processor(folder: str) -> Any:
         return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         raise ColoError(
-            f"The image processor in {folder} cannot be loaded: {' '.join(str(error).split())[:300]} "
+            f"The image processor in {folder} cannot be loaded: {shorten(str(error), 300)} "
             "Set task.image_size to use plain resizing in its place."
         ) from None

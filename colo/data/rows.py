@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,10 +68,8 @@ class Row:
         """A list, which a table's cell spells in JSON."""
         value = self.values.get(role)
         if isinstance(value, str):
-            try:
+            with suppress(ValueError, RecursionError):
                 value = json.loads(value)
-            except (ValueError, RecursionError):
-                value = self.values[role]
         if not isinstance(value, list):
             raise self.error(f"'{role}' must be a list, but it is {value!r:.60}. Write it as a JSON list.")
         return value

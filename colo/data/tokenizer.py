@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -163,7 +164,7 @@ class Pretrained(Tokenizer):
             return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # The Rust library raises plain Exception.
             raise ColoError(
-                f"The tokenizer {self.name} cannot be loaded: {' '.join(str(error).split())[:300]} "
+                f"The tokenizer {self.name} cannot be loaded: {shorten(str(error), 300)} "
                 "Set data.tokenizer to auto, bytes, chars, or a tokenizer's folder or hub id."
             ) from None
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from colo.data import Corpus
@@ -42,11 +41,11 @@ class BuiltModel(ABC):
         """What the user should hear before training starts."""
         return list(self._notices)
 
-    def flops_per_token(self, seq_len: int | None) -> float:
+    def flops_per_token(self, seq_len: int) -> float:
         """Matrix-product FLOPs of the forward and backward passes, for a token or for an image."""
         if self.corpus and self.corpus.encoding.image:
             return flops.per_image(self._rebuild, self.corpus.example_batch(2)) or self._cost.per_token(1)
-        return self._cost.per_token(seq_len or (self.corpus.seq_len if self.corpus else 1))
+        return self._cost.per_token(seq_len)
 
     def save_assets(self, folder: str | Path) -> None:
         """Write all of the export but its weights."""
@@ -60,7 +59,7 @@ class BuiltModel(ABC):
             tokenizer = copy.deepcopy(encoding.tokenizer.as_transformers())
             if encoding.kind == "answers" and not tokenizer.chat_template:
                 tokenizer.chat_template = ("{{ bos_token }}" if encoding.tokenizer.prefix else "") + PLAIN_TEMPLATE
-            if self.task.metrics and tokenizer.pad_token_id is None:
+            if self.task.classifies and tokenizer.pad_token_id is None:
                 tokenizer.pad_token = tokenizer.convert_ids_to_tokens(encoding.pad_id)
             tokenizer.save_pretrained(folder)
 
@@ -98,7 +97,7 @@ class ModelSource(ABC):
 def _micro_batch_notices(module: nn.Module) -> list[str]:
     notices = []
     depends = "so results depend on the mesh and on train.micro_batches."
-    if count := sum(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) for each in module.modules()):
+    if count := sum(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in module.modules()):
         notices.append(f"The model has {count} batch norm layers. Their statistics are a micro-batch's, {depends}")
     config = getattr(module, "config", None)
     if getattr(config, "output_router_logits", False):

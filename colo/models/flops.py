@@ -22,14 +22,15 @@ class TokenCost:
 
 def token_cost(module: nn.Module) -> TokenCost:
     config = getattr(module, "config", None)
-    used = getattr(config, "num_experts_per_tok", None)
+    experts_used = getattr(config, "num_experts_per_tok", None)
     weights = 0.0
     for owner in module.modules():
         if not isinstance(owner, nn.Embedding):
             for weight in owner.parameters(recurse=False):
-                stacked_experts = used and weight.ndim == 3 and weight.shape[0] == getattr(owner, "num_experts", None)
-                share = used / weight.shape[0] if used and stacked_experts else weight.ndim >= 2
-                weights += share * weight.numel()
+                if experts_used and weight.ndim == 3 and len(weight) == getattr(owner, "num_experts", None):
+                    weights += experts_used * weight.shape[1:].numel()
+                elif weight.ndim >= 2:
+                    weights += weight.numel()
     width = sum(each.embed_dim for each in module.modules() if isinstance(each, nn.MultiheadAttention))
     if hasattr(config, "num_attention_heads"):
         width = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)

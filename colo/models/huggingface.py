@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from colo.data import Corpus
@@ -63,7 +64,7 @@ class HuggingFace(ModelSource):
         except Exception as error:  # The hub's client lets its HTTP library's errors through.
             raise ColoError(
                 f"model.name={self.name} is no folder in {Path.cwd()}, and cannot be fetched from the hub "
-                f"({' '.join(str(error).split())[:200]}). Check the name and the network; for a gated model, "
+                f"({shorten(str(error), 200)}). Check the name and the network; for a gated model, "
                 "run `hf auth login`."
             ) from None
         return Path(folder)
@@ -105,8 +106,7 @@ class HuggingFace(ModelSource):
                     f"{self.name} needs code of its own to run. Read that code, and if you trust it, add "
                     "model.trust_remote_code=true."
                 ) from None
-            reason = " ".join(str(error).split())[:300]
-            raise ColoError(f"The config of {self.name} cannot be used: {reason}") from None
+            raise ColoError(f"The config of {self.name} cannot be used: {shorten(str(error), 300)}") from None
         if getattr(config, "quantization_config", None):
             raise ColoError(f"{self.name} is quantized, and cannot be trained. Use the model that it was made from.")
         return config

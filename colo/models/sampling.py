@@ -1,7 +1,6 @@
 """The closing sample: a continuation of a row that the model was not trained on, where there is one."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from colo.data import Corpus
 from colo.data.corpus import IGNORE
 from colo.models.skeleton import seeded
 from colo.tasks import CausalLM, Seq2Seq, Task
-from colo.tasks.base import tokenizer_of
+from colo.tasks.base import logits_of, tokenizer_of
 
 TEMPERATURE, TOP_K = 0.8, 40
 _PROMPT_TOKENS = 16
@@ -78,8 +77,7 @@ def generate_from_logits(module: nn.Module, corpus: Corpus, seed: int) -> str | 
     stop = start
     with seeded(seed, "sample"), torch.no_grad():
         while stop < min(start + count, ids.shape[1]):
-            output = module(**batch)
-            logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+            logits = logits_of(module(**batch))
             if logits is None or logits.ndim != 3 or logits.shape[1] < stop:
                 return None
             best = logits[0, stop - 1].float().topk(min(TOP_K, logits.shape[-1]))

@@ -65,14 +65,14 @@ class BuiltTransformer(BuiltModel):
         if task.name == "causal_lm" and getattr(module, "loss_type", "") is None:
             # transformers falls back on this anyway, with a warning from every rank.
             module.loss_type = "ForCausalLM"
-        weights = Weights(module, self._blueprint, files, new_head=task.metrics is not None)
+        weights = Weights(module, self._blueprint, files, new_head=task.classifies)
         super().__init__(module, weights, task, corpus)
         _check_positions(module, corpus)
         self._class = type(module)
         self._config = copy.deepcopy(module.config)
         self._notices += weights.notices
-        settings = {key: value for key, value in module.config.to_diff_dict().items() if key not in _INCIDENTAL}
-        self._fingerprint |= {"config": _without_incidentals(settings), "checkpoint": files and files.digest()}
+        settings = _without_incidentals(module.config.to_diff_dict())
+        self._fingerprint |= {"config": settings, "checkpoint": files and files.digest()}
 
     def _rebuild(self) -> nn.Module:
         return self._blueprint.build()
@@ -158,7 +158,7 @@ def _fit(config: Any, task: Task, corpus: Corpus | None) -> Any:
         text.pad_token_id = next(each for each in (pad_id, current, 0) if each is not None)
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = text.pad_token_id
-    if task.metrics is not None:
+    if task.classifies:
         if corpus and corpus.label_names:
             config.id2label = dict(enumerate(corpus.label_names))
             config.label2id = {name: number for number, name in enumerate(corpus.label_names)}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -63,6 +63,7 @@ class Task(ABC):
     name: ClassVar[str]
     forms: ClassVar[tuple[Form, ...]]
     longest_row: ClassVar[int] = 512
+    classifies: ClassVar[bool] = False
     metrics: Callable[[Any, Batch], dict[str, Tensor]] | None = None
 
     @abstractmethod
@@ -104,6 +105,10 @@ def pad(rows: Sequence[np.ndarray], fill: int) -> Tensor:
     for index, row in enumerate(rows):
         padded[index, : len(row)] = row
     return torch.from_numpy(padded)
+
+
+def logits_of(output: Any) -> Tensor | None:
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
 
 
 def tokenizer_of(encoding: Encoding) -> Tokenizer:

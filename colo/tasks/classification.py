@@ -14,14 +14,14 @@ from colo.data.images import ImageFormat, open_image
 from colo.data.rows import Form, Row
 from colo.errors import ColoError
 from colo.tasks import encode
-from colo.tasks.base import Batch, ModelLimits, Tally, Task, tokenizer_of
+from colo.tasks.base import Batch, ModelLimits, Tally, Task, logits_of, tokenizer_of
 from colo.tasks.labels import read_label
 
 _USUAL_IMAGE_SIDE = 224
 
 
 def _count_correct(output: Any, batch: Batch) -> dict[str, Tensor]:
-    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    logits = logits_of(output)
     if logits is None:
         return {}
     return {"accuracy": (logits.argmax(-1) == batch["labels"]).sum()}
@@ -32,6 +32,7 @@ class TextClassification(Task):
     """One class for a text, or for a pair of texts."""
 
     name = "text_classification"
+    classifies = True
     metrics = staticmethod(_count_correct)
     forms = (
         Form("texts", ("text", "label"), ("text_pair",), {"label": ("labels",)}),
@@ -85,6 +86,7 @@ class ImageClassification(Task):
     image_size: int | None = None
 
     name = "image_classification"
+    classifies = True
     metrics = staticmethod(_count_correct)
     forms = (Form("image", ("image", "label"), (), {"image": ("img", "file_name"), "label": ("labels",)}),)
 
