@@ -54,9 +54,9 @@ class Reparameterization(ABC):
         chosen = select(weights, self.targets, spared, self._reason_to_skip, name)
         made = []
         for weight in chosen:
-            if not isinstance(weight.value, nn.Parameter) or _is_taken(weight):
+            if not isinstance(weight.value, nn.Parameter) or _why_taken(weight):
                 raise ColoError(
-                    f"{name} cannot derive '{weight.name}', which {_is_taken(weight)}. "
+                    f"{name} cannot derive '{weight.name}', which {_why_taken(weight)}. "
                     "Remove that one first, or leave this weight out of targets."
                 )
             made.append(Parts(copy.copy(self)._fitted_to(weight), weight.name, weight.value, seed))
@@ -85,7 +85,7 @@ class Reparameterization(ABC):
         return weight.requires_grad
 
     def _reason_to_skip(self, weight: Weight) -> str | None:
-        return _is_taken(weight) or why_not_a_matrix(weight) or (None if _is_trainable(weight) else "is frozen")
+        return _why_taken(weight) or why_not_a_matrix(weight) or (None if _is_trainable(weight) else "is frozen")
 
 
 def remove(model: nn.Module, name: str | None = None) -> list[str]:
@@ -111,7 +111,8 @@ def remove(model: nn.Module, name: str | None = None) -> list[str]:
     return [weight.name for weight, _ in chosen]
 
 
-def _is_taken(weight: Weight) -> str | None:
+def _why_taken(weight: Weight) -> str | None:
+    """The parametrization that keeps this weight from taking another, if there is one."""
     if isinstance(weight.value, Parts):
         return f"already has a {type(weight.value._kind).__name__}"
     if any(owners.has_foreign_parametrization(owner.module) for owner in weight.owners):
