@@ -105,6 +105,7 @@ def test_an_image_folder_may_hold_its_splits(tmp_path, train):
         picture(tmp_path / f"{name}.png")
     corpus = load(tmp_path, ImageClassification(), val_fraction=None)
     assert (corpus.train_rows, next(corpus.val_batches(4))["labels"].tolist()) == (3, [1])
+    assert corpus.label_names == ("cat", "dog")
 
 
 @pytest.mark.parametrize("stray", ["test/unlabelled", "extra/cat/a"])
