@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +33,7 @@ class Form:
 class Row:
     """A record's values by role. A long plain text arrives as several rows, from `first` to `last`.
 
-    `classes` are the labels' names in order, where the file declares them.
+    `classes` are the labels' names in order, where the file declares them. `column_names` are what it calls the roles.
     """
 
     where: str
@@ -41,6 +42,7 @@ class Row:
     first: bool = True
     last: bool = True
     classes: list[str] | None = None
+    column_names: tuple[str, ...] = ()
 
     def error(self, problem: str) -> ColoError:
         return ColoError(f"{self.where}: {problem}")
@@ -66,10 +68,8 @@ class Row:
         """A list, which a table's cell spells in JSON."""
         value = self.values.get(role)
         if isinstance(value, str):
-            try:
+            with suppress(ValueError, RecursionError):
                 value = json.loads(value)
-            except (ValueError, RecursionError):
-                value = self.values[role]
         if not isinstance(value, list):
             raise self.error(f"'{role}' must be a list, but it is {value!r:.60}. Write it as a JSON list.")
         return value
@@ -77,8 +77,11 @@ class Row:
 
 @dataclass(frozen=True)
 class Match:
+    """The place of each role's column, and those columns' names."""
+
     kind: str
     columns: dict[str, int]
+    names: tuple[str, ...]
 
 
 def _plain(name: str) -> str:
@@ -109,7 +112,8 @@ class Columns:
                 if len(places) > 1:
                     both = " and ".join(repr(names[place]) for place in places)
                     raise ColoError(f"{where}: the columns {both} could each be the '{role}'. Rename one of them.")
-            return Match(form.kind, {role: places[0] for role, places in found.items() if places})
+            columns = {role: places[0] for role, places in found.items() if places}
+            return Match(form.kind, columns, tuple(names[place].strip() for place in columns.values()))
         return None
 
     def useful(self, names: Sequence[str]) -> list[str]:
@@ -135,7 +139,8 @@ class Columns:
                     self._seen.clear()
                 self._seen[names] = self.match(names, where)
             if match := self._seen[names]:
-                return Row(where, match.kind, {role: record[names[i]] for role, i in match.columns.items()})
+                values = {role: record[names[i]] for role, i in match.columns.items()}
+                return Row(where, match.kind, values, column_names=match.names)
         return None
 
     def row(self, record: Any, where: str) -> Row:

@@ -87,6 +87,10 @@ def test_plain_text_gives_the_same_tokens_however_it_was_saved(tmp_path, how):
         ("capitals.csv", table([("Text", "LABEL"), *PAIRS])),
         ("spaces.csv", table([(" text ", " label "), *PAIRS])),
         ("padded.csv", "id, label, text\n" + "".join(f"1, {label}, {table([[text]])}" for text, label in PAIRS)),
+        (
+            "padded_unless_quoted.csv",
+            f'label, text\ngood, Café au lait\nbad,{table([PAIRS[1][:1]])}good,"{PAIRS[2][0]}"',
+        ),
         ("index.csv", table([("", "label", "text"), *((i, label, text) for i, (text, label) in enumerate(PAIRS))])),
         ("empty_cells.csv", table([("text", "label", ""), ("", "", ""), *((*pair, "") for pair in PAIRS), ()])),
         ("joined.csv", table([("text", "label"), PAIRS[0], ("text", "label"), *PAIRS[1:]])),
@@ -134,6 +138,12 @@ def test_tsv_with_two_whole_readings_is_refused_until_told(tmp_path):
         classify(path)
     assert classify(path, quoted=False) == [('"one', "a"), ('two"', "b"), ("three", "a")]
     assert classify(path, quoted=True) == [("one\ta\ntwo", "b"), ("three", "a")]
+
+
+def test_a_tsv_with_every_cell_quoted_may_have_an_empty_row(tmp_path):
+    cells = [("text", "label"), ("one", "a"), ("", ""), ("two", "b")]
+    path = save(tmp_path, "rows.tsv", table(cells, delimiter="\t", quoting=csv.QUOTE_ALL))
+    assert classify(path) == [("one", "a"), ("two", "b")]
 
 
 def test_a_lone_column_keeps_its_commas(tmp_path):
@@ -219,12 +229,13 @@ def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name, content
     [
         ("a.txt", "", "no rows"),
         ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", "text,label\n,x\n,y\n", "text is empty in all 2 rows"),
         ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"].encode())[:-12], "cannot be read"),
         ("a.parquet", "not parquet", "Parquet"),
         ("a.xlsx", "PK", "cannot read .xlsx"),
         ("a.dat", b"abcde\nf\0\1\2", "line 2: a zero byte"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_with_nothing_to_read_is_refused_by_name(tmp_path, name, content, cause):
     with pytest.raises(ColoError, match=f"{name}.*{cause}"):
@@ -251,6 +262,13 @@ def test_a_folder_and_a_glob_read_their_files_in_order(tmp_path):
         classify(f"{tmp_path}/*.tsv")
 
 
+def test_a_link_to_a_missing_file_is_refused_by_name(tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", RECORDS)
+    (tmp_path / "b.jsonl").symlink_to(tmp_path / "not fetched")
+    with pytest.raises(ColoError, match=r"b\.jsonl cannot be read"):
+        classify(tmp_path)
+
+
 def test_a_folder_of_splits_does_not_train_on_its_test_rows(tmp_path):
     for name, records in {"train-00": RECORDS, "dev": RECORDS[:2], "test": RECORDS[:1]}.items():
         write_jsonl(tmp_path / f"{name}.jsonl", records)
@@ -261,6 +279,15 @@ def test_a_folder_of_splits_does_not_train_on_its_test_rows(tmp_path):
         load(tmp_path, split="extra")
 
 
+def test_a_folder_whose_test_rows_are_trained_on_says_why(tmp_path, caplog):
+    for name in ("training", "testing"):
+        write_jsonl(tmp_path / f"{name}.jsonl", RECORDS)
+    assert classify(tmp_path) == PAIRS
+    write_jsonl(tmp_path / "more.jsonl", RECORDS)
+    assert classify(tmp_path) == PAIRS * 3
+    assert "more.jsonl names no split" in caplog.text
+
+
 def test_a_dataset_keeps_its_splits_and_its_class_order(tmp_path, monkeypatch):
     import datasets
 
@@ -269,7 +296,7 @@ def test_a_dataset_keeps_its_splits_and_its_class_order(tmp_path, monkeypatch):
     datasets.DatasetDict(train=train, validation=train.select([1])).save_to_disk(tmp_path / "saved")
     asked = []
 
-    def from_hub(*name):
+    def from_hub(*name, **options):
         asked.append(name)
         return datasets.load_from_disk(tmp_path / "saved")
 
@@ -279,3 +306,12 @@ def test_a_dataset_keeps_its_splits_and_its_class_order(tmp_path, monkeypatch):
         assert (labelled_texts(corpus), corpus.label_names) == (PAIRS, ("good", "bad"))
         assert [batch["labels"].tolist() for batch in corpus.val_batches(4)] == [[1]]
     assert asked == [("someone/reviews", "en")]
+
+
+def test_datasets_small_enough_to_be_held_in_memory_do_not_share_a_cache(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "IN_MEMORY_MAX_SIZE", 10**9)
+    for word in ("one", "two"):
+        datasets.Dataset.from_dict({"text": [word]}).save_to_disk(tmp_path / word)
+        assert epoch(load(tmp_path / word))["input_ids"].tolist() == [[*word.encode(), END]]

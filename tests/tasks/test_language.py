@@ -1,3 +1,6 @@
+import csv
+import json
+
 import pytest
 import torch
 
@@ -106,6 +109,14 @@ def test_a_conversation_needs_no_template_and_may_be_in_sharegpt_form(tmp_path):
     assert targets(batch) == [*b"yo", END]
 
 
+def test_a_tables_cells_may_hold_lists_of_messages_or_json_to_learn(tmp_path):
+    asked, answered = (json.dumps([{"role": role, "content": "hi"}]) for role in ("user", "assistant"))
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("prompt", "completion"), (asked, answered), ("as JSON:", answered)])
+    batch = epoch(load(tmp_path / "a.csv"))
+    assert [targets(batch, 0), targets(batch, 1)] == [[*b"hi", END], [*answered.encode(), END]]
+
+
 def test_truncation_is_counted_and_reported_from_the_cache_too(tmp_path, caplog):
     records = [{"prompt": "p" * size, "completion": "cccc"} for size in (2, 6, 8, 20)]
     for _ in range(2):
@@ -148,10 +159,24 @@ def test_masking_follows_berts_shares_and_depends_only_on_seed_and_position(tmp_
     assert torch.equal(next(other.val_batches(1))["labels"], next(corpus.val_batches(1))["labels"])
 
 
+def test_masked_ids_with_no_labels_are_refused(tmp_path):
+    records = [{"input_ids": [1, 2], "labels": labels} for labels in ([-100, 5], None)]
+    with pytest.raises(ColoError, match="line 2: 'labels' must be a list"):
+        load(write_jsonl(tmp_path / "a.jsonl", records), MaskedLM())
+
+
 def test_masking_needs_a_mask_token(tmp_path):
     save_tokenizer(tmp_path)
     with pytest.raises(ColoError, match="mask token"):
         load(None, MaskedLM(), tokenizer=str(tmp_path))
+
+
+def test_the_log_names_the_columns_that_were_taken(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("instruction,Input,output\na,b,c\n")
+    caplog.set_level("INFO", "colo")
+    for path in (tmp_path / "a.csv", write_jsonl(tmp_path / "a.jsonl", [{"Input": "b", "output": "c"}])):
+        load(path, Seq2Seq())
+        assert f"{path} (Input, output)" in caplog.text
 
 
 def test_seq2seq_keeps_the_end_token_of_what_it_truncates(tmp_path):
