@@ -106,7 +106,7 @@ def _require_same_run(checkpoint: Checkpoint, now: Identity, allow_changes: Sequ
             logger.warning("Resuming although %s.", change)
         else:
             refused.append((key, change))
-    model_changes = [key for key, _, _ in _changes("model", before["model"], _plain(now.model))]
+    model_changes = [key for key, _, _ in _changes("model", before["model"], _plain(now.model), ours=True)]
     if refused:
         keys = ",".join(dict.fromkeys("data" if key.startswith("data.") else key for key, _ in refused))
         override = "" if model_changes else f" go on regardless with 'checkpoint.allow_changes=[{keys}]',"
@@ -119,7 +119,7 @@ def _require_same_run(checkpoint: Checkpoint, now: Identity, allow_changes: Sequ
             f"Cannot resume from {checkpoint.path}: it holds another model ({', '.join(model_changes[:5])} changed). "
             f"Use the model that made it, {start_anew}."
         )
-    if data_changes := [key for key, _, _ in _changes("data", before["data"], _plain(now.data))]:
+    if data_changes := [key for key, _, _ in _changes("data", before["data"], _plain(now.data), ours=True)]:
         paths = ", ".join(f"{key}={_lookup(now.config, key)}" for key in _PATHS[:2] if _lookup(now.config, key))
         change = f"the data has changed ({paths or 'data.path unset'}; it differs in {', '.join(data_changes)})"
         if "data" not in allow_changes:
@@ -138,12 +138,13 @@ def _config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterat
                 yield key, old, new
 
 
-def _changes(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+def _changes(key: str, old: Any, new: Any, *, ours: bool = False) -> Iterator[tuple[str, Any, Any]]:
+    """`ours` says that colo chose the keys at every depth, as it does in a fingerprint."""
     if isinstance(old, dict) and isinstance(new, dict) and old.get("_target_") == new.get("_target_"):
-        # A key that only one side has comes from another release, unless it is an argument of a user's own model.
-        users_own = not old.get("_target_", "colo.").startswith("colo.")
-        for name in sorted(old.keys() | new.keys() if users_own else old.keys() & new.keys()):
-            yield from _changes(f"{key}.{name}", old.get(name), new.get(name))
+        # A key of colo's that only one side has comes from another release. Any other, the user added or removed.
+        shared_only = ours or str(old.get("_target_")).startswith("colo.")
+        for name in sorted(old.keys() & new.keys() if shared_only else old.keys() | new.keys()):
+            yield from _changes(f"{key}.{name}", old.get(name), new.get(name), ours=ours)
     elif old != new:
         yield key, old, new
 

@@ -122,6 +122,12 @@ def test_layout_length_logging_and_keys_of_later_releases_may_differ():
     assert differing_keys(CONFIG, changed("optim", new_key=1, lr=1)) == ["optim.lr"]
 
 
+@pytest.mark.parametrize("target", ["my.Net", "colo.models.HuggingFace"])
+def test_a_key_added_to_a_mapping_or_dropped_from_it_is_a_change(target):
+    without, with_key = (changed("model", _target_=target, config=config) for config in ({}, {"dropout": 0.1}))
+    assert differing_keys(without, with_key) == differing_keys(with_key, without) == ["model.config.dropout"]
+
+
 def test_a_change_that_is_allowed_by_name_takes_effect(job):
     more = dataclasses.replace(job.train, steps=7)
     allowed = CheckpointSettings(allow_changes=["optim.lr"])
