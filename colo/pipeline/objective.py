@@ -69,7 +69,8 @@ class Objective:
             if self.targets in ("labels", "next_token"):
                 raise ColoError(f"targets={self.targets!r} needs a batch that is a dict with integer `labels`.")
             return torch.ones(rows, dtype=torch.long)
-        kept = labels.ne(_IGNORED).reshape(rows, -1)
+        row_dim = (self.dims or {}).get("labels") or 0
+        kept = labels.movedim(row_dim, 0).ne(_IGNORED).reshape(rows, -1)
         every, shifted = kept.sum(1), kept[:, 1:].sum(1)
         rule = self.targets or ("labels" if labels.ndim != 2 else _rule_of(self.model))
         if rule is None and not torch.equal(every * shifted.sum(), shifted * every.sum()):
