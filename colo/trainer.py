@@ -288,6 +288,10 @@ class _Run:
             self.checkpoints.close()
             self.engine.close()
             self.peers.close()
+        elif isinstance(error, Exception):
+            # The process is about to end, and would take a half-written checkpoint of a good step with it.
+            with suppress(Exception):
+                self.checkpoints.wait()
 
 
 def _layout(setup: Setup) -> dict[str, str]:

@@ -1,11 +1,12 @@
 import shutil
+import time
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from colo.checkpoint import CheckpointSettings
+from colo.checkpoint import CheckpointSettings, folder
 from colo.optim import SGD, Constant
 from colo.parallel import FSDP, Auto, DiskOffload, TensorParallel, Zero
 from colo.pipeline import OneFOneB
@@ -119,6 +120,14 @@ def test_a_background_save_holds_the_state_of_its_own_step(tmp_path):
         run(make_job(tmp_path / name, data, checkpoint=CheckpointSettings(every=1, keep=None, background=background)))
         dcp_to_torch_save(at(tmp_path / name, 2), tmp_path / f"{name}.pt")
     torch.testing.assert_close(torch.load(tmp_path / "behind.pt"), torch.load(tmp_path / "at once.pt"), rtol=0, atol=0)
+
+
+def test_a_background_save_is_finished_when_the_next_step_raises(tmp_path, monkeypatch):
+    monkeypatch.setenv("TROUBLE", "raise 3")
+    monkeypatch.setattr(folder, "remove_leftovers", lambda root: time.sleep(0.2))
+    with pytest.raises(ValueError, match="a bad row"):
+        run(make_job(tmp_path, make_data(tmp_path), net=jobs.Troubled, every=2))
+    assert jobs.saved_names(tmp_path) == ["step-000002"]
 
 
 def test_plain_dcp_reads_fp32_weights_under_the_models_own_names(tmp_path):

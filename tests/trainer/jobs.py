@@ -87,6 +87,8 @@ class Troubled(Net):
         if self.kind == "slow":
             Path("pid").write_text(str(os.getpid()))
             Path("pid").rename("slow")
+        if self.kind == "raise":
+            raise ValueError("a bad row")
         if self.kind == "pause":
             Path("paused").touch()
             time.sleep(600)
