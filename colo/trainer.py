@@ -249,13 +249,13 @@ class _Run:
         if self.tracker is None:
             return
         if self.stop.granted:
-            saved = f"Saved {self.checkpoints.latest}" if self.checkpoints.latest else "Nothing was saved"
+            saved = f"Saved {self.checkpoints.latest}" if self.checkpoints.up_to_date else "Nothing was saved"
             self.say(f"Stopped by {signal.Signals(self.stop.signal or 0).name} after step {engine.steps}. {saved}")
         else:
             if job.train.sample and job.train.steps:
                 self.sample(device)
             self.say(f"Export: {export}")
-        if self.checkpoints.latest and job.command:
+        if self.checkpoints.up_to_date and job.command:
             more = "" if self.stop.granted else " with a larger train.steps"
             self.say(f"To continue{more}: {job.command}")
         self.tracker.finish(self.summary, self.timeline)

@@ -99,6 +99,11 @@ class Checkpointer:
             self._write(pieces, content, self._peers)
 
     @property
+    def up_to_date(self) -> bool:
+        """Whether this run's own folder has a whole checkpoint of the engine's present step."""
+        return self.latest == folder.checkpoint_path(self._root, self._engine.steps)
+
+    @property
     def failed(self) -> bool:
         """Whether a background save has failed, as far as this rank knows yet. `wait` raises its error."""
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None

@@ -114,6 +114,15 @@ def test_a_restarted_resume_keeps_its_own_progress(tmp_path, caplog):
     assert f"Resuming from {at(tmp_path / 'second', 4)}" in caplog.text
 
 
+def test_a_command_to_continue_is_printed_only_if_the_folder_has_the_last_step(tmp_path, capsys):
+    data, first = make_data(tmp_path), tmp_path / "first"
+    run(make_job(first, data, steps=1, command="go on"))
+    assert "To continue with a larger train.steps: go on" in capsys.readouterr().out
+    run(make_job(tmp_path / "exported", data, steps=0, resume=str(first), command="go on"))
+    run(make_job(first, data, steps=2, checkpoint=CheckpointSettings(enabled=False), command="go on"))
+    assert "To continue" not in capsys.readouterr().out
+
+
 def test_a_background_save_holds_the_state_of_its_own_step(tmp_path):
     data = make_data(tmp_path)
     for name, background in (("behind", True), ("at once", False)):
