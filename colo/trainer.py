@@ -99,8 +99,7 @@ class _Run:
             evaluating = evaluating and self.corpus.val_rows > 0
             logged = stopping or evaluating or step in (first, last) or step % settings.log_every == 0
             saving = self.checkpoints.due(step) and step < last
-            # Reading a result makes the host wait for a GPU. On a CPU it is free, and finds a NaN at once.
-            if not (logged or saving or engine.device.type == "cpu"):
+            if not (logged or saving or self.meter.warming_up or _reading_is_free(engine.device)):
                 continue
             reading = self.read_results()
             if logged:
@@ -292,6 +291,11 @@ class _Run:
             # The process is about to end, and would take a half-written checkpoint of a good step with it.
             with suppress(Exception):
                 self.checkpoints.wait()
+
+
+def _reading_is_free(device: torch.device) -> bool:
+    """Reading a step's result makes the host wait for a GPU. On a CPU it costs nothing, and finds a NaN at once."""
+    return device.type == "cpu"
 
 
 def _layout(setup: Setup) -> dict[str, str]:

@@ -26,6 +26,11 @@ class Meter:
         self._since_log, self._cold, self._warm = _Work(), _Work(), _Work()
         self.restart_clock()
 
+    @property
+    def warming_up(self) -> bool:
+        """While true, read after every step, or the slow first steps cannot be told from the rest."""
+        return self._cold.steps < _WARM_UP_STEPS
+
     def restart_clock(self) -> None:
         """Leaves out of the step time whatever was done since `read`, such as evaluating or saving."""
         self._started = time.perf_counter()
@@ -37,12 +42,10 @@ class Meter:
 
     def read(self) -> list[Reading]:
         """Waits for the device, and returns the results of the steps since the last call."""
-        if not self._unread:
-            return []
         steps, losses, norms = zip(*self._unread, strict=True)
         readings = list(map(Reading, steps, torch.stack(losses).tolist(), torch.stack(norms).tolist()))
         seconds = time.perf_counter() - self._started
-        for work in (self._since_log, self._cold if self._cold.steps < _WARM_UP_STEPS else self._warm):
+        for work in (self._since_log, self._cold if self.warming_up else self._warm):
             work.add(len(steps), seconds, self._unread_tokens, self._unread_flops)
         self._unread, self._unread_tokens, self._unread_flops = [], 0, 0.0
         self.restart_clock()

@@ -94,6 +94,20 @@ def test_the_meter_reads_nothing_from_the_device_until_it_is_asked():
         meter.read()
 
 
+def test_a_gpu_is_waited_for_only_after_the_first_two_steps_and_those_logged_or_saved(tmp_path, monkeypatch):
+    read, waits = Meter.read, []
+
+    def noting_read(meter):
+        readings = read(meter)
+        waits.append(readings[-1].step)
+        return readings
+
+    monkeypatch.setattr(Meter, "read", noting_read)
+    monkeypatch.setattr("colo.trainer._reading_is_free", lambda device: False)
+    run(make_job(tmp_path, make_data(tmp_path), steps=9, log_every=5, every=7))
+    assert waits == [1, 2, 5, 7, 9]
+
+
 def test_the_step_time_is_a_median_without_the_first_two_steps_or_the_pauses(monkeypatch):
     now = [0.0]
     monkeypatch.setattr("colo.tracking.meter.time.perf_counter", lambda: now[0])
