@@ -116,10 +116,18 @@ class _Run:
         with ThreadPoolExecutor(1, thread_name_prefix="colo-batches") as thread:
             coming = None
             for index in range(count):
-                batch = coming.result() if coming else self.corpus.train_batch(start, size)
+                batch = coming.result() if coming else self.batch_at(start)
                 if index + 1 < count:
-                    coming = thread.submit(self.corpus.train_batch, start + (index + 1) * size, size)
+                    coming = thread.submit(self.batch_at, start + (index + 1) * size)
                 yield batch
+
+    def batch_at(self, position: int) -> dict[str, torch.Tensor]:
+        batch = self.corpus.train_batch(position, self.job.train.batch_size)
+        if self.engine.device.type != "cuda":
+            return batch
+        # A copy from pageable memory may wait for the GPU's queue. A new thread starts on GPU 0, whatever its rank.
+        with torch.cuda.device(self.engine.device):
+            return {name: values.pin_memory() for name, values in batch.items()}
 
     def count(self, step: int, batch: dict[str, torch.Tensor], result: StepResult) -> None:
         if not result.targets:
