@@ -105,10 +105,12 @@ def write_sweep_report(sweep_dir: Path, runs: Sequence[SweepRun]) -> Path:
     sweep_dir = Path(sweep_dir)
     summaries = [read_json(Path(run.folder) / "summary.json") for run in runs]
     score = "val_loss" if any(summary.get("val_loss") is not None for summary in summaries) else "loss"
+    # A job that was refused may still have the summary of an earlier run in its folder.
+    finished = [run.status == summary.get("status") == "finished" for run, summary in zip(runs, summaries, strict=True)]
 
     def ranking(index: int) -> tuple[bool, float]:
         value = summaries[index].get(score)
-        return summaries[index].get("status") != "finished", math.inf if value is None else value
+        return not finished[index], math.inf if value is None else value
 
     columns = [column for column in _FIGURES if any(summary.get(column[0]) is not None for summary in summaries)]
     table = ["<tr><th>#<th>Run<th>Status" + "".join(f"<th>{title}" for _, title, _ in columns)]
@@ -125,7 +127,7 @@ def write_sweep_report(sweep_dir: Path, runs: Sequence[SweepRun]) -> Path:
             name = f'<a href="./{quote(Path(os.path.relpath(page, sweep_dir)).as_posix())}">{name}</a>'
         error = f"<small>{escape(run.error)}</small>" if run.error else ""
         cells = "".join(f'<td class="number">{_figure(summary, key, style)}' for key, _, style in columns)
-        rank = place + 1 if summary.get("status") == "finished" else ""
+        rank = place + 1 if finished[index] else ""
         table.append(f"<tr><td>{rank}<td>{name}{error}<td>{_status(run.status)}{cells}")
     ranked_by = "validation" if score == "val_loss" else "training"
     body = [

@@ -62,6 +62,15 @@ def test_a_sweeps_page_ranks_finished_runs_and_lists_failed_ones_last(tmp_path):
     assert [(tmp_path / unquote(link)).exists() for link in page.links] == [True]
 
 
+def test_a_failed_job_is_not_ranked_by_the_summary_of_an_earlier_run(tmp_path):
+    runs = [
+        SweepRun("stale", make_run(tmp_path / "a", val_loss=0.5), "failed", "the data has changed"),
+        SweepRun("fresh", make_run(tmp_path / "b", val_loss=2.5), "finished"),
+    ]
+    page = write_sweep_report(tmp_path, runs).read_text()
+    assert re.findall(r"<tr><td>(\d*)<td>.*?</i>(\w+)", page) == [("1", "fresh"), ("", "stale")]
+
+
 @pytest.mark.parametrize("values", [[0.0], [5.0, 5.0], [-3.0, -3.0], [1e-12, 2e-12], [1.0, 1e30], [1.0, math.nan]])
 def test_any_values_are_drawn_inside_the_chart(values):
     chart = line_chart("t", [Series("s", list(enumerate(values, 1)))])
