@@ -18,6 +18,7 @@ from typing import Any
 from colo.errors import ColoError
 from colo.launch.processes import Crashed
 from colo.tracking import SweepRun, write_sweep_report
+from colo.tracking.files import read_json
 
 # The first of these that a job has is what it returns to the sweeper.
 _OBJECTIVES = ("val_loss", "loss", "predicted_step_s")
@@ -99,10 +100,7 @@ class Sweep:
 
 
 def finished_summary(run_dir: Path) -> dict[str, Any] | None:
-    try:
-        summary = json.loads((run_dir / "summary.json").read_text())
-    except (OSError, ValueError):
-        return None
+    summary = read_json(run_dir / "summary.json")
     return summary if summary.get("status") == "finished" else None
 
 

@@ -272,7 +272,6 @@ class _Run:
         if self.job.setup.offload is not None or needed > max(used, _SMALL_MODEL_MIB):
             logger.info("No sample: it would load the whole model, %.0f MiB, on one rank.", needed)
             return
-        memory.release()
         try:
             self.summary["sample"] = self.built.sample(self.job.run_dir / "export", self.job.setup.seed)
         except Exception as error:

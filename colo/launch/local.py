@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import torch.distributed as dist
 from colo.job import Job, Ready, get_ready, show_plan
 from colo.launch.processes import Abort, import_for_children, preload, run_in_children
 from colo.launch.rank import claim, require_devices, run_rank, show_notices, threads_per_rank, unless_interrupted
+from colo.tracking.files import read_json, write_json
 
 T = TypeVar("T")
 
@@ -77,10 +77,7 @@ def _take_place(rank: int, size: int) -> None:
 
 def _record_failure(run_dir: Path, error: Exception) -> None:
     """Rank 0 may have been killed before it could, or have seen only a lost connection."""
-    path = run_dir / "summary.json"
-    with contextlib.suppress(OSError, ValueError):
-        summary = json.loads(path.read_text())
-        if summary.get("status") in ("running", "failed"):
-            summary.update(status="failed", error=str(error).splitlines()[0])
-            path.with_suffix(".partial").write_text(json.dumps(summary, indent=2) + "\n")
-            path.with_suffix(".partial").replace(path)
+    summary = read_json(run_dir / "summary.json")
+    if summary.get("status") in ("running", "failed"):
+        with contextlib.suppress(OSError):
+            write_json(run_dir / "summary.json", summary | {"status": "failed", "error": str(error).splitlines()[0]})

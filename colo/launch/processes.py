@@ -20,7 +20,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -63,18 +63,13 @@ def preload(*more: str) -> None:
 
 
 def import_for_children(*modules: str) -> None:
-    if _start_method() == "fork":
-        with long_lived_objects():
-            for name in modules:
-                importlib.import_module(name)
-
-
-@contextlib.contextmanager
-def long_lived_objects() -> Iterator[None]:
-    """Imports make millions of objects and no garbage. Collecting them wastes time, and unshares a fork's pages."""
+    if _start_method() != "fork":
+        return
+    # Imports make millions of objects and no garbage. Collecting them wastes time, and unshares a fork's pages.
     gc.disable()
     try:
-        yield
+        for name in modules:
+            importlib.import_module(name)
     finally:
         gc.freeze()
         gc.enable()

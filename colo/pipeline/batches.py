@@ -71,9 +71,14 @@ def split(batch: Any, parts: int, dims: _Dims = None) -> list[Any]:
         raise ColoError(f"A batch cannot be split into {parts} parts. Ask for 1 or more.")
     leaves, paths, rebuild = flatten(batch)
     size, found = _layout(leaves, paths, dims)
-    rows, extra = divmod(size, parts)
-    bounds = [index * rows + min(index, extra) for index in range(parts + 1)]
-    return [rebuild(_slice(leaves, found, start, stop)) for start, stop in pairwise(bounds)]
+    return [rebuild(_slice(leaves, found, rows.start, rows.stop)) for rows in even_runs(range(size), parts)]
+
+
+def even_runs(rows: range, parts: int) -> list[range]:
+    """Return the rows that `split` gives to each part."""
+    length, extra = divmod(len(rows), parts)
+    bounds = [index * length + min(index, extra) for index in range(parts + 1)]
+    return [rows[start:stop] for start, stop in pairwise(bounds)]
 
 
 def merge(parts: Sequence[Any], weights: Sequence[float] | None = None, dims: _Dims = None) -> Any:

@@ -59,7 +59,8 @@ class Objective:
             share = sum(counts[rows.start : rows.stop]) / total
             return MicroBatch(batches.take_rows(batch, rows.start, rows.stop, self.dims), share) if share else filler
 
-        return [[micro_batch(part) for part in _runs(mine, count)] for mine in _runs(range(rows), data_ranks)], total
+        by_rank = batches.even_runs(range(rows), data_ranks)
+        return [[micro_batch(part) for part in batches.even_runs(mine, count)] for mine in by_rank], total
 
     def _count(self, batch: Any) -> Tensor:
         if callable(self.targets):
@@ -79,11 +80,6 @@ class Objective:
                 'Pass targets="next_token" if it does, "labels" if not, or a function that counts each row\'s targets.'
             )
         return shifted if rule == "next_token" else every
-
-
-def _runs(rows: range, parts: int) -> list[range]:
-    length, extra = divmod(len(rows), parts)
-    return [rows[part * length + min(part, extra) :][: length + (part < extra)] for part in range(parts)]
 
 
 def _labels(batch: Any, rule: str | None) -> Tensor | None:

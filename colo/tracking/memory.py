@@ -1,7 +1,5 @@
 """How much memory this rank uses: resident memory on a CPU, allocated memory on a GPU."""
 
-import ctypes
-import gc
 import resource
 import sys
 from pathlib import Path
@@ -22,13 +20,6 @@ def current_mib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device) / MIB
     return _status_mib("VmRSS") or _max_rss_mib()
-
-
-def release() -> None:
-    """Hands freed memory back to the system. glibc keeps it otherwise, and mapped files could not take its place."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _status_mib(field: str) -> float | None:

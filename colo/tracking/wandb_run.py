@@ -44,10 +44,6 @@ class WandB:
     def __post_init__(self) -> None:
         if self.mode is not None and self.mode not in _MODES:
             raise ColoError(f"logger.mode={self.mode} is not known. Use one of: {', '.join(_MODES)}.")
-        # The command line turns logger.name=7 into a number.
-        for key in ("project", "entity", "name", "group"):
-            if getattr(self, key) is not None:
-                object.__setattr__(self, key, str(getattr(self, key)))
         tags = self.tags if isinstance(self.tags, Sequence) and not isinstance(self.tags, str) else [self.tags]
         object.__setattr__(self, "tags", tuple(str(tag) for tag in tags if tag is not None))
         if not all(1 <= len(tag) <= 64 for tag in self.tags):
