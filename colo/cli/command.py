@@ -28,9 +28,10 @@ from colo.config.overrides import fixed_keys, quote, swept, without_dashes
 from colo.errors import ColoError
 from colo.job import Job, get_ready
 from colo.launch import torchrun
+from colo.launch.host import stay_forkable
 from colo.launch.local import in_child, launch
 from colo.launch.processes import Crashed, Stopped, exit_at_once
-from colo.launch.rank import show_notices, stay_forkable
+from colo.launch.rank import show_notices
 from colo.sweep import Sweep, finished_summary
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from colo.job import Job, Ready, get_ready, show_plan
+from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.processes import Abort, import_for_children, preload, run_in_children
-from colo.launch.rank import claim, require_devices, run_rank, show_notices, threads_per_rank, unless_interrupted
+from colo.launch.rank import run_rank, show_notices, unless_interrupted
 from colo.tracking.files import read_json, write_json
 
 T = TypeVar("T")

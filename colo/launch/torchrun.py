@@ -18,8 +18,9 @@ import torch.distributed as dist
 
 from colo.errors import ColoError
 from colo.job import Job, get_ready, show_plan
+from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.processes import exit_at_once
-from colo.launch.rank import claim, require_devices, run_rank, threads_per_rank, unless_interrupted
+from colo.launch.rank import run_rank, unless_interrupted
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from colo.launch import rank as ranks
+from colo.launch import host
 from colo.launch.watchdog import blame
 from tests.cli import jobs
 from tests.cli.jobs import command, note, summary
@@ -38,10 +38,10 @@ def test_ranks_match_one_process_share_the_cores_and_listen_on_loopback_only(tmp
 )
 def test_threads_are_divided_among_ranks(monkeypatch, cores, default, omp, local_ranks, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
-    monkeypatch.setattr(ranks, "_default_threads", lambda: default)
-    monkeypatch.setattr(ranks, "_CPU_QUOTA", ranks.Path(os.devnull))
+    monkeypatch.setattr(host, "_default_threads", lambda: default)
+    monkeypatch.setattr(host, "_CPU_QUOTA", host.Path(os.devnull))
     monkeypatch.setenv("OMP_NUM_THREADS", omp) if omp else monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert ranks.threads_per_rank(local_ranks) == threads
+    assert host.threads_per_rank(local_ranks) == threads
 
 
 @pytest.mark.parametrize(

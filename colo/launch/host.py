@@ -1,0 +1,81 @@
+"""What a job takes of this host: cores, GPUs, memory and its run folder."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from colo.errors import ColoError
+from colo.job import Job
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's
+_LEAST_RANK_MIB = 100
+_CLAIM_PATIENCE_S = 3.0  # the ranks of a run that has just been killed take a moment to go
+
+
+def threads_per_rank(local_ranks: int) -> int:
+    """An equal share of the cores, and at most OMP_NUM_THREADS."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, quota // period)
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = min(cores, _default_threads())  # which leaves out hyper-threads
+    return max(1, min(cores // local_ranks, _default_threads()))
+
+
+def stay_forkable() -> None:
+    """Call before importing users' code. Once OpenMP has started its threads, a forked child hangs in it."""
+    _default_threads()
+    torch.set_num_threads(1)
+
+
+def require_devices(job: Job, local_ranks: int) -> None:
+    if job.setup.device_type == "cuda" and local_ranks > (gpus := torch.cuda.device_count()):
+        raise ColoError(
+            f"mesh={job.setup.mesh} needs {local_ranks} GPUs here, but this host has {gpus}. "
+            f"Use mesh={max(gpus, 1)}x1, start it on more hosts with torchrun, or add device=cpu."
+        )
+    if local_ranks * _LEAST_RANK_MIB > (memory_mib := psutil.virtual_memory().total // 2**20):
+        raise ColoError(
+            f"mesh={job.setup.mesh} would start {local_ranks} processes here, of {_LEAST_RANK_MIB} MiB or more each, "
+            f"but this host has {memory_mib} MiB. Use a smaller mesh, or add mode=plan to only see its plan."
+        )
+
+
+@contextlib.contextmanager
+def claim(run_dir: Path) -> Iterator[None]:
+    """Keeps a second run out of the folder. The kernel lets go when this one ends, however it ends."""
+    run_dir.mkdir(parents=True, exist_ok=True)
+    folder = os.open(run_dir, os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + _CLAIM_PATIENCE_S
+        while _is_taken(folder):
+            if time.monotonic() > deadline:
+                raise ColoError(f"Another run is using {run_dir}. Wait for it, or choose another hydra.run.dir.")
+            time.sleep(0.1)
+        yield
+    finally:
+        os.close(folder)
+
+
+@functools.cache
+def _default_threads() -> int:
+    return torch.get_num_threads()
+
+
+def _is_taken(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Any other error means a file system without locks, as some clusters have.
+        return isinstance(error, BlockingIOError)
+    return False
