@@ -64,18 +64,19 @@ def check(ready: Ready) -> dict[str, Any]:
         for step in range(1, job.train.check_steps + 1):
             batch = ready.corpus.train_batch((step - 1) * size, size)
             result = engine.backward(batch)
-            seen = _Step(step, batch, float(result.loss), float(result.grad_norm))
-            seen.weights, seen.gradients = whole(engine.full_tensors()), whole(engine.full_gradients())
+            weights, gradients = whole(engine.full_tensors()), whole(engine.full_gradients())
             engine.update()
-            seen.updated = whole(engine.full_tensors())
+            updated = whole(engine.full_tensors())
+            seen = _Step(step, batch, float(result.loss), float(result.grad_norm), weights, gradients, updated)
             peers.on_first(partial(_PlainModel.compare, plain, seen))  # type: ignore[arg-type]
+            del seen, weights, gradients, updated  # three copies of the model, before the next three are gathered
         return peers.on_first(lambda: plain.conclude() if plain else {})
     finally:
         engine.close()
         peers.close()
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Step:
     """What the engine did in one step."""
 
@@ -83,9 +84,9 @@ class _Step:
     batch: dict[str, torch.Tensor]
     loss: float
     grad_norm: float
-    weights: Any = None
-    gradients: Any = None
-    updated: Any = None
+    weights: dict[str, torch.Tensor]  # before the update
+    gradients: dict[str, torch.Tensor | None]
+    updated: dict[str, torch.Tensor]
 
 
 class _PlainModel:
@@ -239,7 +240,7 @@ def _dense(gradient: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
     return torch.zeros(like.shape) if gradient is None else gradient.to_dense().cpu()
 
 
-def _materialise(model: nn.Module, weights: Any) -> None:
+def _materialise(model: nn.Module, weights: Callable[[str], torch.Tensor]) -> None:
     real = {id(meta): nn.Parameter(weights(name), meta.requires_grad) for name, meta in model.named_parameters()}
     owners = [
         (module, name, id(meta))

@@ -75,13 +75,14 @@ class _Run:
             **dict.fromkeys(("loss", "val_loss", "val_accuracy", "step_s", "tokens_per_s", "peak_memory_mib")),
             "initial_val_loss": self.progress["initial_val_loss"],
             "parameters": self.engine.parameter_count,
-            "layout": _layout(self.job.setup),
+            "layout": _layout_names(self.job.setup),
         }
 
     def loop(self) -> None:
         job, engine, settings = self.job, self.engine, self.job.train
         first, last = engine.steps + 1, settings.steps
-        if (first == 1 and settings.eval_at_start) or (first > max(last, 1)):
+        already_trained = engine.steps > 0 and engine.steps >= last
+        if already_trained or (engine.steps == 0 and settings.eval_at_start):
             self.log({"step": engine.steps, **self.evaluate()})
         if self.stop.granted:
             return
@@ -92,18 +93,18 @@ class _Run:
             for group, rate in zip(engine.optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * job.lr_schedule(step, last)
             result = engine.step(batch)
-            self.count(step, batch, result)
+            self.record_step(step, batch, result)
 
             stopping = self.stop.poll(trouble=self.checkpoints.failed)
             evaluating = step == last or bool(settings.eval_every and step % settings.eval_every == 0)
             evaluating = evaluating and self.corpus.val_rows > 0
             logged = stopping or evaluating or step in (first, last) or step % settings.log_every == 0
-            saving = self.checkpoints.due(step) and step < last
+            saving = self.checkpoints.due(step) and step < last  # `finish` saves the last
             if not (logged or saving or self.meter.warming_up or _reading_is_free(engine.device)):
                 continue
             reading = self.read_results()
             if logged:
-                self.log(self.describe(reading) | (self.evaluate() if evaluating and not stopping else {}))
+                self.log(self.metrics_row(reading) | (self.evaluate() if evaluating and not stopping else {}))
             if self.stop.granted:
                 return
             if saving:
@@ -129,7 +130,7 @@ class _Run:
         with torch.cuda.device(self.engine.device):
             return {name: values.pin_memory() for name, values in batch.items()}
 
-    def count(self, step: int, batch: dict[str, torch.Tensor], result: StepResult) -> None:
+    def record_step(self, step: int, batch: dict[str, torch.Tensor], result: StepResult) -> None:
         if not result.targets:
             logger.warning("No row of step %d has a target, so it changes nothing and its loss is given as 0.", step)
         rows, tokens = self.job.train.batch_size, self.corpus.count_tokens(batch)
@@ -141,7 +142,7 @@ class _Run:
             self.tracker.progress.advance(step)
 
     def read_results(self) -> Reading:
-        """The latest step's. Every save comes after this, so no checkpoint follows a step that went wrong."""
+        """Checks every unread step and returns the latest. Saves come after this, so none follows a bad step."""
         readings = self.meter.read()
         for step, loss, grad_norm in readings:
             if not (math.isfinite(loss) and math.isfinite(grad_norm)):
@@ -161,7 +162,7 @@ class _Run:
             f"set lr_schedule.warmup_steps or train.clip_norm, or look for bad rows in the data.{go_on}"
         )
 
-    def describe(self, reading: Reading) -> dict[str, Any]:
+    def metrics_row(self, reading: Reading) -> dict[str, Any]:
         row = {
             **reading._asdict(),
             "lr": self.engine.optimizer.param_groups[0]["lr"],
@@ -305,7 +306,7 @@ def _reading_is_free(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def _layout(setup: Setup) -> dict[str, str]:
+def _layout_names(setup: Setup) -> dict[str, str]:
     """The components by the names that the command line has for them."""
     layout = {"mesh": str(setup.mesh)}
     for group in ("parallel", "precision", "pipeline", "reparam", "offload"):

@@ -1,5 +1,7 @@
 """Saving an engine's state, in the background where memory allows, and restoring it on any layout."""
 
+from __future__ import annotations
+
 import dataclasses
 import logging
 import shutil
@@ -7,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from colo.checkpoint import folder
 from colo.checkpoint.folder import Checkpoint
@@ -15,6 +17,9 @@ from colo.checkpoint.resume import Identity, nothing_whole
 from colo.checkpoint.shards import Piece, ShardReader, pieces_of, write_pieces
 from colo.errors import ColoError
 from colo.peers import Peers, SharedError
+
+if TYPE_CHECKING:
+    from colo.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +52,7 @@ class CheckpointSettings:
 class Checkpointer:
     """One run's checkpoints. Every rank has one, and calls its methods at the same points."""
 
-    def __init__(self, engine: Any, run_dir: Path, settings: CheckpointSettings, identity: Identity, peers: Peers):
+    def __init__(self, engine: Engine, run_dir: Path, settings: CheckpointSettings, identity: Identity, peers: Peers):
         self.latest: Path | None = None  # the newest checkpoint known to be whole
         self._engine = engine
         self._root = run_dir / "checkpoints"
@@ -123,11 +128,11 @@ class Checkpointer:
         reader = ShardReader(checkpoint.path)
         for name, shard in self._engine.shards().items():
             reader.read_into(name, shard)
-        saved = {
-            tuple(key.removeprefix(_OPTIMIZER).rsplit("/", 1)): (tuple(tensor.size), tensor.properties.dtype)
-            for key, tensor in reader.tensors.items()
-            if key.startswith(_OPTIMIZER)
-        }
+        saved = {}
+        for stored, tensor in reader.tensors.items():
+            if stored.startswith(_OPTIMIZER):
+                name, key = stored.removeprefix(_OPTIMIZER).rsplit("/", 1)
+                saved[name, key] = tuple(tensor.size), tensor.properties.dtype
         for (name, key), shard in self._engine.optimizer_shards(saved).items():
             reader.read_into(f"{_OPTIMIZER}{name}/{key}", shard)
         self._engine.steps = checkpoint.step

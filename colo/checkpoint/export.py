@@ -8,7 +8,7 @@ import shutil
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,6 +16,9 @@ from colo.checkpoint.folder import partial_path, publish
 from colo.errors import ColoError
 from colo.peers import Peers
 from colo.reparam import LoRA
+
+if TYPE_CHECKING:
+    from colo.engine import Engine
 
 _DTYPES = {
     torch.float64: "F64",
@@ -34,7 +37,7 @@ _ENTRY_BYTES = 192  # a header entry apart from its name: the keys, two 20-digit
 
 
 def export_model(
-    engine: Any,
+    engine: Engine,
     folder: Path,
     peers: Peers,
     *,
@@ -115,7 +118,7 @@ def _with_aliases(
         del tensor
 
 
-def _lora_factors(engine: Any) -> dict[str, torch.Tensor]:
+def _lora_factors(engine: Engine) -> dict[str, torch.Tensor]:
     wanted = LoRA.adapter_names(engine.model)
     return {name: tensor.clone() for name, tensor in engine.full_tensors() if name in wanted}
 

@@ -35,7 +35,8 @@ class Piece:
 
     def copied(self) -> Piece:
         """The same piece in host memory of its own, safe to write while training goes on."""
-        return Piece(self.item, self.fetch().detach().to("cpu", copy=True).detach)
+        copy = self.fetch().detach().to("cpu", copy=True)
+        return Piece(self.item, lambda: copy)
 
 
 def pieces_of(shards: Mapping[str, LocalShard]) -> Iterator[Piece]:

@@ -83,7 +83,7 @@ class Runner:
         last_forward = max(at for at, action in enumerate(self._actions) if action.kind == "F")
         with torch.set_grad_enabled(training), self._model.running(training):
             for at, action in enumerate(self._actions):
-                {"F": self._forward, "W": self._weights}.get(action.kind, self._backward)(action)
+                {"F": self._forward, "W": self._weight_gradients}.get(action.kind, self._backward)(action)
                 if at == last_forward:
                     self._model.forwards_done()
             self._transport.settle()
@@ -121,13 +121,14 @@ class Runner:
         pairs = [(output, grad) for output, grad in zip(state.outputs, grads, strict=True) if output.requires_grad]
         with self.timeline.span(action):
             if pairs:
-                self._model.backward(*map(list, zip(*pairs, strict=True)), state.deferred if kind == "I" else None)  # type: ignore[arg-type, call-arg]
+                deferred = state.deferred if kind == "I" else None
+                self._model.backward([output for output, _ in pairs], [grad for _, grad in pairs], deferred)
         if index:
             grads = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in state.received]
             self._transport.send(message_from(action), grads)
         state.received, state.outputs = [], []
 
-    def _weights(self, action: Action) -> None:
+    def _weight_gradients(self, action: Action) -> None:
         deferred = self._in_flight.pop((action.stage, action.micro_batch)).deferred
         with self.timeline.span(action), torch.no_grad():
             while deferred:

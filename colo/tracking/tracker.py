@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from colo.planner.plan import Plan
 from colo.tracking import files, report
 from colo.tracking.progress import Progress
 from colo.tracking.wandb_run import WandB, WandBRun
@@ -17,7 +18,7 @@ class Tracker:
         settings: WandB | None,
         *,
         config: dict[str, Any],
-        plan: Any,
+        plan: Plan,
         summary: dict[str, Any],
         steps: int,
         history: list[dict[str, Any]],
