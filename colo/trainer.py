@@ -75,13 +75,14 @@ class _Run:
             **dict.fromkeys(("loss", "val_loss", "val_accuracy", "step_s", "tokens_per_s", "peak_memory_mib")),
             "initial_val_loss": self.progress["initial_val_loss"],
             "parameters": self.engine.parameter_count,
-            "layout": _layout(self.job.setup),
+            "layout": _layout_names(self.job.setup),
         }
 
     def loop(self) -> None:
         job, engine, settings = self.job, self.engine, self.job.train
         first, last = engine.steps + 1, settings.steps
-        if (first == 1 and settings.eval_at_start) or (first > max(last, 1)):
+        already_trained = engine.steps > 0 and engine.steps >= last
+        if already_trained or (engine.steps == 0 and settings.eval_at_start):
             self.log({"step": engine.steps, **self.evaluate()})
         if self.stop.granted:
             return
@@ -92,19 +93,18 @@ class _Run:
             for group, rate in zip(engine.optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * job.lr_schedule(step, last)
             result = engine.step(batch)
-            self.count(step, batch, result)
+            self.record_step(step, batch, result)
 
             stopping = self.stop.poll(trouble=self.checkpoints.failed)
             evaluating = step == last or bool(settings.eval_every and step % settings.eval_every == 0)
             evaluating = evaluating and self.corpus.val_rows > 0
             logged = stopping or evaluating or step in (first, last) or step % settings.log_every == 0
-            saving = self.checkpoints.due(step) and step < last
-            # Reading a result makes the host wait for a GPU. On a CPU it is free, and finds a NaN at once.
-            if not (logged or saving or engine.device.type == "cpu"):
+            saving = self.checkpoints.due(step) and step < last  # `finish` saves the last
+            if not (logged or saving or self.meter.warming_up or _reading_is_free(engine.device)):
                 continue
             reading = self.read_results()
             if logged:
-                self.log(self.describe(reading) | (self.evaluate() if evaluating and not stopping else {}))
+                self.log(self.metrics_row(reading) | (self.evaluate() if evaluating and not stopping else {}))
             if self.stop.granted:
                 return
             if saving:
@@ -117,12 +117,20 @@ class _Run:
         with ThreadPoolExecutor(1, thread_name_prefix="colo-batches") as thread:
             coming = None
             for index in range(count):
-                batch = coming.result() if coming else self.corpus.train_batch(start, size)
+                batch = coming.result() if coming else self.batch_at(start)
                 if index + 1 < count:
-                    coming = thread.submit(self.corpus.train_batch, start + (index + 1) * size, size)
+                    coming = thread.submit(self.batch_at, start + (index + 1) * size)
                 yield batch
 
-    def count(self, step: int, batch: dict[str, torch.Tensor], result: StepResult) -> None:
+    def batch_at(self, position: int) -> dict[str, torch.Tensor]:
+        batch = self.corpus.train_batch(position, self.job.train.batch_size)
+        if self.engine.device.type != "cuda":
+            return batch
+        # A copy from pageable memory may wait for the GPU's queue. A new thread starts on GPU 0, whatever its rank.
+        with torch.cuda.device(self.engine.device):
+            return {name: values.pin_memory() for name, values in batch.items()}
+
+    def record_step(self, step: int, batch: dict[str, torch.Tensor], result: StepResult) -> None:
         if not result.targets:
             logger.warning("No row of step %d has a target, so it changes nothing and its loss is given as 0.", step)
         rows, tokens = self.job.train.batch_size, self.corpus.count_tokens(batch)
@@ -134,7 +142,7 @@ class _Run:
             self.tracker.progress.advance(step)
 
     def read_results(self) -> Reading:
-        """The latest step's. Every save comes after this, so no checkpoint follows a step that went wrong."""
+        """Checks every unread step and returns the latest. Saves come after this, so none follows a bad step."""
         readings = self.meter.read()
         for step, loss, grad_norm in readings:
             if not (math.isfinite(loss) and math.isfinite(grad_norm)):
@@ -154,7 +162,7 @@ class _Run:
             f"set lr_schedule.warmup_steps or train.clip_norm, or look for bad rows in the data.{go_on}"
         )
 
-    def describe(self, reading: Reading) -> dict[str, Any]:
+    def metrics_row(self, reading: Reading) -> dict[str, Any]:
         row = {
             **reading._asdict(),
             "lr": self.engine.optimizer.param_groups[0]["lr"],
@@ -249,13 +257,13 @@ class _Run:
         if self.tracker is None:
             return
         if self.stop.granted:
-            saved = f"Saved {self.checkpoints.latest}" if self.checkpoints.latest else "Nothing was saved"
+            saved = f"Saved {self.checkpoints.latest}" if self.checkpoints.up_to_date else "Nothing was saved"
             self.say(f"Stopped by {signal.Signals(self.stop.signal or 0).name} after step {engine.steps}. {saved}")
         else:
             if job.train.sample and job.train.steps:
                 self.sample(device)
             self.say(f"Export: {export}")
-        if self.checkpoints.latest and job.command:
+        if self.checkpoints.up_to_date and job.command:
             more = "" if self.stop.granted else " with a larger train.steps"
             self.say(f"To continue{more}: {job.command}")
         self.tracker.finish(self.summary, self.timeline)
@@ -265,7 +273,6 @@ class _Run:
         if self.job.setup.offload is not None or needed > max(used, _SMALL_MODEL_MIB):
             logger.info("No sample: it would load the whole model, %.0f MiB, on one rank.", needed)
             return
-        memory.release()
         try:
             self.summary["sample"] = self.built.sample(self.job.run_dir / "export", self.job.setup.seed)
         except Exception as error:
@@ -288,9 +295,18 @@ class _Run:
             self.checkpoints.close()
             self.engine.close()
             self.peers.close()
+        elif isinstance(error, Exception):
+            # The process is about to end, and would take a half-written checkpoint of a good step with it.
+            with suppress(Exception):
+                self.checkpoints.wait()
 
 
-def _layout(setup: Setup) -> dict[str, str]:
+def _reading_is_free(device: torch.device) -> bool:
+    """Reading a step's result makes the host wait for a GPU. On a CPU it costs nothing, and finds a NaN at once."""
+    return device.type == "cpu"
+
+
+def _layout_names(setup: Setup) -> dict[str, str]:
     """The components by the names that the command line has for them."""
     layout = {"mesh": str(setup.mesh)}
     for group in ("parallel", "precision", "pipeline", "reparam", "offload"):

@@ -59,7 +59,8 @@ class Objective:
             share = sum(counts[rows.start : rows.stop]) / total
             return MicroBatch(batches.take_rows(batch, rows.start, rows.stop, self.dims), share) if share else filler
 
-        return [[micro_batch(part) for part in _runs(mine, count)] for mine in _runs(range(rows), data_ranks)], total
+        by_rank = batches.even_runs(range(rows), data_ranks)
+        return [[micro_batch(part) for part in batches.even_runs(mine, count)] for mine in by_rank], total
 
     def _count(self, batch: Any) -> Tensor:
         if callable(self.targets):
@@ -69,7 +70,8 @@ class Objective:
             if self.targets in ("labels", "next_token"):
                 raise ColoError(f"targets={self.targets!r} needs a batch that is a dict with integer `labels`.")
             return torch.ones(rows, dtype=torch.long)
-        kept = labels.ne(_IGNORED).reshape(rows, -1)
+        row_dim = (self.dims or {}).get("labels") or 0
+        kept = labels.movedim(row_dim, 0).ne(_IGNORED).reshape(rows, -1)
         every, shifted = kept.sum(1), kept[:, 1:].sum(1)
         rule = self.targets or ("labels" if labels.ndim != 2 else _rule_of(self.model))
         if rule is None and not torch.equal(every * shifted.sum(), shifted * every.sum()):
@@ -78,11 +80,6 @@ class Objective:
                 'Pass targets="next_token" if it does, "labels" if not, or a function that counts each row\'s targets.'
             )
         return shifted if rule == "next_token" else every
-
-
-def _runs(rows: range, parts: int) -> list[range]:
-    length, extra = divmod(len(rows), parts)
-    return [rows[part * length + min(part, extra) :][: length + (part < extra)] for part in range(parts)]
 
 
 def _labels(batch: Any, rule: str | None) -> Tensor | None:

@@ -1,11 +1,12 @@
 import shutil
+import time
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from colo.checkpoint import CheckpointSettings
+from colo.checkpoint import CheckpointSettings, folder
 from colo.optim import SGD, Constant
 from colo.parallel import FSDP, Auto, DiskOffload, TensorParallel, Zero
 from colo.pipeline import OneFOneB
@@ -113,12 +114,29 @@ def test_a_restarted_resume_keeps_its_own_progress(tmp_path, caplog):
     assert f"Resuming from {at(tmp_path / 'second', 4)}" in caplog.text
 
 
+def test_a_command_to_continue_is_printed_only_if_the_folder_has_the_last_step(tmp_path, capsys):
+    data, first = make_data(tmp_path), tmp_path / "first"
+    run(make_job(first, data, steps=1, command="go on"))
+    assert "To continue with a larger train.steps: go on" in capsys.readouterr().out
+    run(make_job(tmp_path / "exported", data, steps=0, resume=str(first), command="go on"))
+    run(make_job(first, data, steps=2, checkpoint=CheckpointSettings(enabled=False), command="go on"))
+    assert "To continue" not in capsys.readouterr().out
+
+
 def test_a_background_save_holds_the_state_of_its_own_step(tmp_path):
     data = make_data(tmp_path)
     for name, background in (("behind", True), ("at once", False)):
         run(make_job(tmp_path / name, data, checkpoint=CheckpointSettings(every=1, keep=None, background=background)))
         dcp_to_torch_save(at(tmp_path / name, 2), tmp_path / f"{name}.pt")
     torch.testing.assert_close(torch.load(tmp_path / "behind.pt"), torch.load(tmp_path / "at once.pt"), rtol=0, atol=0)
+
+
+def test_a_background_save_is_finished_when_the_next_step_raises(tmp_path, monkeypatch):
+    monkeypatch.setenv("TROUBLE", "raise 3")
+    monkeypatch.setattr(folder, "remove_leftovers", lambda root: time.sleep(0.2))
+    with pytest.raises(ValueError, match="a bad row"):
+        run(make_job(tmp_path, make_data(tmp_path), net=jobs.Troubled, every=2))
+    assert jobs.saved_names(tmp_path) == ["step-000002"]
 
 
 def test_plain_dcp_reads_fp32_weights_under_the_models_own_names(tmp_path):
