@@ -137,3 +137,7 @@ def without_stack_traces() -> Iterator[None]:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()

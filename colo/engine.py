@@ -7,6 +7,7 @@ import gc
 import logging
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -28,15 +29,16 @@ from colo.planner.timetable import Timetable
 from colo.planning import make_plan, plan_for
 from colo.precision.stores import Memory
 from colo.precision.update import OptimizerFactory, Updater
-from colo.process import join_ranks, keep_freed_memory, on_first_rank
+from colo.process import join_ranks, on_first_rank
 from colo.programs import Programs
 from colo.setup import Setup
 from colo.state import State, weight_reader
-from colo.tensor import LocalShard
+from colo.tensor import LocalShard, pool
 from colo.tensor.collectives import Group
 from colo.tensor.mesh import world_rank, world_size
 from colo.tensor.seeds import derive
 from colo.tracing import objective_of
+from colo.tuning import calm_gloo_threads, keep_freed_memory, on_own_core
 
 __all__ = ["Engine", "EvalResult", "StepResult", "make_plan", "prepare"]
 
@@ -114,6 +116,7 @@ def prepare(
         logger.info("This device has no bf16 instructions: weights are stored in bf16, and multiplied in fp32.")
     if device.type == "cpu":
         keep_freed_memory(not setup.offload)
+        calm_gloo_threads()
     return Engine(model, inventory, setup, plan, sharded, programs, updater, device)
 
 
@@ -143,6 +146,7 @@ class Engine:
         self._timeline: Timeline | None = None
         self._result: StepResult | None = None
         self._batch_checked = False
+        self._pool = pool.reserve() if device.type == "cpu" and not setup.offload else None
 
     def step(self, batch: Any) -> StepResult:
         """One update on a global batch. A loss or gradient that is not finite leaves the weights as they were."""
@@ -154,8 +158,9 @@ class Engine:
         """The first half of `step`: the gradient of this batch's mean loss, in place of any earlier gradient."""
         for weight in self._sharded.weights.values():
             weight.grad = None
-        totals, targets = self._run(batch, training=True)
-        loss, square = self._sum([totals.get("loss"), self._updater.squared_norm(self._counted)])
+        with self._tuned():
+            totals, targets = self._run(batch, training=True)
+            loss, square = self._sum([totals.get("loss"), self._updater.squared_norm(self._counted)])
         self._result = StepResult(loss.float(), square.sqrt().float(), targets)
         return self._result
 
@@ -164,7 +169,7 @@ class Engine:
         if self._result is None:
             raise ColoError("There is no gradient to apply. Call backward(batch) before update().")
         (loss, norm, _), self._result, limit = self._result, None, self.setup.clip_norm
-        with torch.no_grad():
+        with torch.no_grad(), self._tuned():
             divisor = None if limit is None else ((norm + 1e-6) / limit).clamp(min=1.0)
             self._updater.step(divisor, skip=~(loss + norm).isfinite())
             self._state.advance_buffers()
@@ -176,7 +181,8 @@ class Engine:
         self._state.agree_on_buffers()
         self.model.eval()
         try:
-            totals, targets = self._run(batch, training=False)
+            with self._tuned():
+                totals, targets = self._run(batch, training=False)
         finally:
             for module, mode in modes.items():
                 module.training = mode
@@ -194,6 +200,7 @@ class Engine:
 
     def full_tensors(self, fold: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Each weight and saved buffer once, one at a time. ``fold`` gives derived weights in place of their parts."""
+        self._make_room()
         return self._state.full_tensors(fold)
 
     def full_gradients(self) -> Iterator[tuple[str, Tensor | None]]:
@@ -202,6 +209,7 @@ class Engine:
 
     def shards(self) -> dict[str, LocalShard]:
         """This rank's share of the weights and saved buffers."""
+        self._make_room()
         return self._state.shards()
 
     def optimizer_shards(
@@ -227,8 +235,19 @@ class Engine:
             group["params"].clear()
         while self._sharded.weights:
             self._sharded.weights.popitem()[1].free()
+        self._pool = None
         gc.collect()
         keep_freed_memory(False)
+
+    @contextmanager
+    def _tuned(self) -> Iterator[None]:
+        with pool.in_use(self._pool), on_own_core() if self.device.type == "cpu" else nullcontext():
+            yield
+
+    def _make_room(self) -> None:
+        """The copies that saving makes need not come on top of a step's memory."""
+        if self._pool:
+            self._pool.release_gaps()
 
     def _run(self, batch: Any, training: bool) -> tuple[dict[str, Tensor], int]:
         plan, pipeline = self.plan, self.setup.pipeline

@@ -1,10 +1,8 @@
-"""The process that a rank runs in: its device, its peers and its allocator."""
+"""The process that a rank runs in: its device and its peers."""
 
 from __future__ import annotations
 
-import ctypes
 import os
-import platform
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,7 +14,6 @@ from colo.tensor import groups
 from colo.tensor.mesh import world_rank, world_size
 
 _Result = TypeVar("_Result")
-_MAX_FAST, _TRIM_THRESHOLD, _MMAP_THRESHOLD = 1, -1, -3
 
 
 def join_ranks(device_type: str) -> torch.device:
@@ -31,18 +28,6 @@ def join_ranks(device_type: str) -> torch.device:
     if dist.is_initialized():
         groups.host_group()
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-
-
-def keep_freed_memory(keep: bool = True) -> None:
-    """glibc hands large freed blocks back to the kernel, and each step would then fault their pages in again."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, 2**25 if keep else 2**20)
-    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**21)
-    # Fast bins hold small blocks between large free ones, which then cannot merge.
-    libc.mallopt(_MAX_FAST, 0)
-    libc.malloc_trim(0)
 
 
 def on_first_rank(work: Callable[[], _Result]) -> _Result:

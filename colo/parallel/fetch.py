@@ -15,7 +15,7 @@ from colo import compat
 from colo.errors import ColoError
 from colo.parallel.prefetch import Prefetcher
 from colo.parallel.traffic import ManagedWeight, Traffic
-from colo.tensor import ColoParameter, Operation, OpHook, rebuildable
+from colo.tensor import ColoParameter, Operation, OpHook, pool, rebuildable
 
 _CONVOLUTIONS = frozenset(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))
 
@@ -83,8 +83,10 @@ class FetchOnUse(OpHook):
         return tensor
 
     def value(self, weight: ManagedWeight, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = self.prefetcher.get(weight)
-        return tensor if dtype is None else tensor.to(dtype)
+        tensor, store = self.prefetcher.get(weight), weight.store
+        if tensor is store.value and dtype is torch.float32:
+            return store.widened()
+        return tensor if dtype is None else pool.cast(tensor, dtype)
 
     def check_unchanged(self, start: int = 0) -> None:
         while len(self._lent) > start:
@@ -115,7 +117,7 @@ class FetchOnUse(OpHook):
         """A bf16 copy, shared by the products that read the same tensor one after another."""
         source, version, copy = self._narrowed[0](), self._narrowed[1], self._narrowed[2]()
         if source is not tensor or version != compat.version_of(tensor) or copy is None:
-            copy = tensor.detach().bfloat16()
+            copy = pool.cast(tensor.detach(), torch.bfloat16)
             self._narrowed = weakref.ref(tensor), compat.version_of(tensor), weakref.ref(copy)
         return copy
 
@@ -145,7 +147,7 @@ class FetchOnUse(OpHook):
         function, args, kwargs = operation.function, operation.args, operation.kwargs
         if function is F.linear and not kwargs:
             return self._project(args[0], args[1], args[2] if len(args) > 2 else None, transposed=False)
-        if function is torch.addmm and not kwargs and len(args) == 3 and args[0].ndim == 1:
+        if function is torch.addmm and not kwargs and len(args) == 3:
             return self._project(args[1], args[2], args[0], transposed=True)
         plain = kwargs.get("max_norm") is None and not kwargs.get("scale_grad_by_freq")
         if function is F.embedding and len(args) == 2 and plain and isinstance(args[1], ColoParameter):
@@ -156,16 +158,22 @@ class FetchOnUse(OpHook):
     def _project(self, x: Tensor, matrix: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
         if isinstance(x, ColoParameter) or not isinstance(matrix, ColoParameter) or matrix.ndim != 2:
             return None
+        if bias is not None and bias.ndim != 1:
+            return None
         weight, dtype = self._weights[id(matrix)], self._product_dtype(x)
         if bias is not None:
             bias = (self.fetch(bias) if isinstance(bias, ColoParameter) else bias).to(dtype)
         result = _Project.apply(self._track(weight), self, weight, x, bias, transposed, dtype)
         if self.narrow_products and result.dtype is torch.float32:
             # Rounded now, so that backward sees the very values that forward used.
-            narrow = result.detach().bfloat16()
+            narrow = pool.copy(result.detach(), torch.bfloat16)
             result.detach().copy_(narrow)
-            rebuildable(result, narrow.float)
+            rebuildable(result, lambda: pool.copy(narrow, torch.float32))
         return result
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
 class _Fetch(torch.autograd.Function):
@@ -182,7 +190,7 @@ class _Fetch(torch.autograd.Function):
             # Autograd may hand the same tensor to another node, unless its maker says otherwise.
             if getattr(grad, "is_disposable", False):
                 return grad
-            return grad.to_dense().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            return pool.copy(grad.to_dense(), torch.float32)
 
         ctx.hook.accumulate(ctx.weight, first, lambda total: total.add_(grad))
         return None, None, None, None
@@ -205,27 +213,28 @@ class _Project(torch.autograd.Function):
         if anchor is not None:
             ctx.save_for_backward(hook.narrow(x) if hook.narrow_products else x)
         matrix = hook.value(weight, x.dtype)
+        result = pool.product(_rows(x), matrix if transposed else matrix.T, bias)
         # Detached, because autograd forbids changing a view that a Function returns in place.
-        return F.linear(x, matrix.T if transposed else matrix, bias).detach()
+        return result.view(*x.shape[:-1], result.shape[1]).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         ctx.hook.require_own_backward()
         hook, weight, (trains, _, _, needs_x, needs_bias, *_) = ctx.hook, ctx.weight, ctx.needs_input_grad
         saved = ctx.saved_tensors
-        rows, x_grad = grad.reshape(-1, grad.shape[-1]), None
+        rows, x_grad = _rows(grad), None
         if needs_x:
             matrix = hook.value(weight, grad.dtype)
-            x_grad = (rows @ (matrix.T if ctx.transposed else matrix)).view(ctx.shape)
+            x_grad = pool.product(rows, matrix.T if ctx.transposed else matrix).view(ctx.shape)
             del matrix
 
         def weight_grad() -> None:
-            x = saved[0].detach().reshape(-1, ctx.shape[-1]).to(rows.dtype)
+            x = pool.cast(_rows(saved[0].detach()), rows.dtype)
             left, right = (x.T, rows) if ctx.transposed else (rows.T, x)
             in_fp32 = rows.dtype is torch.float32
             hook.accumulate(
                 weight,
-                lambda: (left @ right).float(),
+                lambda: pool.cast(pool.product(left, right), torch.float32),
                 lambda total: total.addmm_(left, right) if in_fp32 else total.add_(left @ right),
             )
 
@@ -253,5 +262,5 @@ class _LookUp(torch.autograd.Function):
             # Each of these adds in a fixed order on its own device only.
             return total.index_add_(0, ids, rows) if total.is_cpu else total.index_put_((ids,), rows, accumulate=True)
 
-        ctx.hook.accumulate(ctx.weight, lambda: add(rows.new_zeros(shape)), add)
+        ctx.hook.accumulate(ctx.weight, lambda: add(pool.empty(shape, rows).zero_()), add)
         return None, None, None, None, None

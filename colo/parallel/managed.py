@@ -48,7 +48,7 @@ class ManagedModel:
             layout = plan.layouts[name]
             spec = ShardingSpec(plan.stage_mesh, layout.stored)
             exact = entry.trainable or not inventory.derived
-            store = precision.store(spec.local_shape(entry.shape), entry.matrix, exact, memory.allocate)
+            store = precision.store(spec.local_shape(entry.shape), entry.matrix, exact, memory)
             managed[name] = ManagedWeight(name, entry.shape, spec, entry.trainable, store, memory, layout=layout)
             managed[name].write(spec.shard(read(name)))
             self._parameters[name] = ColoParameter(store.value, spec, entry.shape, entry.trainable, entry.paths)

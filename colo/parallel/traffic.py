@@ -148,7 +148,7 @@ class Traffic:
             gathered, finished, busy = self._vote(self._voters, wanted, finished, busy)
         arrivals = {}
         for (axes, _), bucket in in_buckets(gathered, lambda w: (w.layout.gathered_axes, w.store.value.dtype)):
-            parts = [self.resident(weight) for weight in bucket]
+            parts = [self.resident(weight).contiguous() for weight in bucket]
             arrival = Arrival(bucket, Group.over(self._mesh, axes).all_gather(parts, [w.split for w in bucket]))
             arrivals.update(dict.fromkeys(bucket, arrival))
         for weight in set(gathered).difference(wanted):

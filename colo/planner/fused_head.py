@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from colo.tensor import pool
 from colo.tensor.collectives import Group
 
 if TYPE_CHECKING:
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
 
 
 def chunk_rows(classes: int, on_cpu: bool) -> int:
-    """Enough rows for an efficient product, and on a CPU few enough logits to stay in its cache."""
-    return max(256, (1 << (22 if on_cpu else 28)) // classes)
+    """Each chunk reads the whole weight again and makes its ranks meet, so chunks are as long as memory invites."""
+    return max(256, (1 << (24 if on_cpu else 28)) // classes)
 
 
 def linear_cross_entropy(
@@ -67,7 +68,7 @@ class _FusedHead(torch.autograd.Function):
             for rows, targets, keep in zip(
                 x.split(step), (labels - start).split(step), counted.split(step), strict=True
             ):
-                logits = (rows @ matrix.T).float()
+                logits = pool.product(rows, matrix.T).float()
                 loss, slopes = _loss_and_slopes(logits if bias is None else logits.add_(bias), targets, keep, group)
                 total += loss
                 if ctx.grads:
@@ -120,9 +121,9 @@ class _Gradients:
 
     def add(self, slopes: Tensor, rows: Tensor, matrix: Tensor) -> None:
         if self._needed[0]:
-            self.x.append(slopes @ matrix)
+            self.x.append(pool.product(slopes, matrix))
         if self._needed[1] and self.weight is None:
-            self.weight = (slopes.T @ rows).float()
+            self.weight = pool.product(slopes.T, rows).float()
         elif self._needed[1] and slopes.dtype is torch.float32:
             self.weight.addmm_(slopes.T, rows)
         elif self._needed[1]:

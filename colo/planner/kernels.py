@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colo.planner.fused_head import linear_cross_entropy
+from colo.tensor import pool
 from colo.tensor.collectives import Group
 
 __all__ = ["linear_cross_entropy"]
@@ -93,11 +94,11 @@ class _SumOver(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return group.all_reduce([x.clone()]).wait()[0]
+        return group.sum_of(x).wait()[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return ctx.group.all_reduce([grad.clone(memory_format=torch.contiguous_format)]).wait()[0], None
+        return ctx.group.sum_of(grad).wait()[0], None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -112,17 +113,17 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         factor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, factor)
-        return (x * factor).mul_(weight)
+        normed = _times(x, factor)
+        ctx.save_for_backward(normed, weight, factor)
+        return _times(normed, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weight, factor = ctx.saved_tensors
-        width = x.shape[-1]
-        both, scale = (grad * x).reshape(-1, width), factor.reshape(-1)
-        along = (both @ weight).mul_(scale.square()).div_(-width).view(factor.shape)
-        x_grad = (grad * weight).addcmul_(x, along).mul_(factor)
-        return x_grad, scale @ both if ctx.needs_input_grad[1] else None, None
+        normed, weight, factor = ctx.saved_tensors
+        both = _times(grad, normed).reshape(-1, len(weight))
+        along = (both @ weight).view(factor.shape)
+        x_grad = _times(grad, weight).addcmul_(normed, along, value=-1 / len(weight)).mul_(factor)
+        return x_grad, both.sum(0) if ctx.needs_input_grad[1] else None, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -146,7 +147,7 @@ class _Rotate(torch.autograd.Function):
 
 
 def _turn(x: Tensor, cos: Tensor, sines: Sequence[Tensor], sign: int) -> Tensor:
-    result = x * cos
+    result = _times(x, cos)
     (first, second), (first_result, second_result) = x.chunk(2, -1), result.chunk(2, -1)
     first_result.addcmul_(second, sines[0], value=-sign)
     second_result.addcmul_(first, sines[1], value=sign)
@@ -163,11 +164,20 @@ class _GatedSiLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return F.silu(gate).to(torch.result_type(gate, up)).mul_(up)
+        return _silu(gate).to(torch.result_type(gate, up)).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         gate, up = ctx.saved_tensors
-        through = grad * up
+        through = _times(grad, up)
         torch.ops.aten.silu_backward.grad_input(through, gate, grad_input=through)
-        return through, F.silu(gate).to(grad.dtype).mul_(grad)
+        return through, _silu(gate).to(grad.dtype).mul_(grad)
+
+
+def _silu(x: Tensor) -> Tensor:
+    return torch.ops.aten.silu.out(x, out=pool.empty_in_order(x))
+
+
+def _times(x: Tensor, factor: Tensor) -> Tensor:
+    """``x * factor``, where the factor broadcasts to ``x``."""
+    return torch.mul(x, factor, out=pool.empty_in_order(x, torch.result_type(x, factor)))

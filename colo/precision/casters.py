@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from colo import compat
-from colo.precision.stores import Allocate, MasterStore, RoundedStore, SplitStore, Store
+from colo.precision.stores import InterleavedStore, MasterStore, Memory, RoundedStore, SplitStore, Store
 
 
 def is_matrix(owner: nn.Module, shape: Sequence[int]) -> bool:
@@ -25,9 +25,9 @@ class Precision:
     dtype: ClassVar[torch.dtype] = torch.float32  # of the matrices that the model computes with
     exact_bytes: ClassVar[int] = 4  # for each element of a matrix that is stored exactly
 
-    def store(self, shape: Sequence[int], matrix: bool, exact: bool, allocate: Allocate) -> Store:
+    def store(self, shape: Sequence[int], matrix: bool, exact: bool, memory: Memory) -> Store:
         """Storage for one weight. Unless it is ``exact``, only the bits that the model computes with are kept."""
-        return Store(allocate(shape, torch.float32))
+        return Store(memory.allocate(shape, torch.float32))
 
     def is_emulated(self, device_type: str) -> bool:
         """Whether weights are stored in bf16 but multiplied in fp32."""
@@ -60,12 +60,11 @@ class BF16(Precision):
 
     name = "bf16"
     dtype = torch.bfloat16
-    _exact_store: ClassVar[type[RoundedStore]] = SplitStore
 
-    def store(self, shape: Sequence[int], matrix: bool, exact: bool, allocate: Allocate) -> Store:
+    def store(self, shape: Sequence[int], matrix: bool, exact: bool, memory: Memory) -> Store:
         if not matrix:
-            return super().store(shape, matrix, exact, allocate)
-        return (self._exact_store if exact else RoundedStore)(shape, allocate)
+            return super().store(shape, matrix, exact, memory)
+        return self._exact_store(shape, memory) if exact else RoundedStore(shape, memory)
 
     def is_emulated(self, device_type: str) -> bool:
         if self.native is not None:
@@ -74,6 +73,10 @@ class BF16(Precision):
             return torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
         return not compat.cpu_has_bf16()
 
+    def _exact_store(self, shape: Sequence[int], memory: Memory) -> Store:
+        always_widened = memory.device.type == "cpu" and not memory.offloaded and self.is_emulated("cpu")
+        return (InterleavedStore if always_widened else SplitStore)(shape, memory)
+
 
 @dataclass(frozen=True)
 class BF16Master(BF16):
@@ -81,4 +84,6 @@ class BF16Master(BF16):
 
     name = "bf16_master"
     exact_bytes = 6
-    _exact_store = MasterStore
+
+    def _exact_store(self, shape: Sequence[int], memory: Memory) -> Store:
+        return MasterStore(shape, memory)

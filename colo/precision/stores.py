@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-Allocate: TypeAlias = Callable[[Sequence[int], torch.dtype], Tensor]
+from colo.tensor import pool
 
 # On a CPU, several passes over a piece this long cost about one pass over memory.
 _CPU_PIECE = 1 << 17
+_HALF = 0x8000  # of a step between bf16 values, in fp32's bits
 
 
 def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -19,19 +21,23 @@ def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(tensor.view(-1).split(length) for tensor in tensors), strict=True)
 
 
+def _roundable_bits(value: Tensor) -> Tensor:
+    """A copy. Rounding would carry some NaNs into infinity or zero, so all become the standard one."""
+    return torch.nan_to_num(value, torch.nan, torch.inf, -torch.inf).view(torch.int32)
+
+
 def split_bits(value: Tensor, high: Tensor, low: Tensor | None = None) -> None:
     """Round contiguous fp32 ``value`` into bf16 ``high``, ties away from zero. Int16 ``low`` gets the rest."""
     for piece, top, bottom in _pieces(value, high.view(torch.int16), high if low is None else low):
-        # Rounding would carry some NaNs into infinity or zero, so all become the standard one.
-        bits = torch.nan_to_num(piece, torch.nan, torch.inf, -torch.inf).view(torch.int32)
+        bits = _roundable_bits(piece)
         if low is not None:
             bottom.copy_(bits)
-        top.copy_(bits.add_(0x8000).bitwise_right_shift_(16))
+        top.copy_(bits.add_(_HALF).bitwise_right_shift_(16))
 
 
 def join_bits(high: Tensor, low: Tensor) -> Tensor:
     """The fp32 value that `split_bits` was given."""
-    value = torch.empty_like(high, dtype=torch.float32)
+    value = pool.empty_like(high, torch.float32)
     for piece, top, bottom in _pieces(value, high, low):
         piece.copy_(top).view(torch.int32).add_(bottom)
     return value
@@ -73,14 +79,26 @@ class Store:
     def write(self, exact: Tensor) -> None:
         self.value.copy_(exact)
 
+    def widened(self) -> Tensor:
+        """`value` in fp32."""
+        return pool.cast(self.value, torch.float32)
+
+    @contextmanager
+    def opened(self) -> Iterator[Tensor]:
+        """The exact value, for an update to change. Meanwhile `value` may hold anything."""
+        exact = self.read()
+        yield exact
+        if not self.in_place:
+            self.write(exact)
+
 
 class RoundedStore(Store):
     """A bf16 weight and nothing else. That is all that an adapter's frozen base keeps."""
 
     in_place = False
 
-    def __init__(self, shape: Sequence[int], allocate: Allocate) -> None:
-        super().__init__(allocate(shape, torch.bfloat16))
+    def __init__(self, shape: Sequence[int], memory: Memory) -> None:
+        super().__init__(memory.allocate(shape, torch.bfloat16))
 
     def read(self) -> Tensor:
         return self.value.float()
@@ -95,9 +113,9 @@ class RoundedStore(Store):
 class SplitStore(RoundedStore):
     """The bf16 weight and a signed 16-bit remainder: 4 bytes."""
 
-    def __init__(self, shape: Sequence[int], allocate: Allocate) -> None:
-        super().__init__(shape, allocate)
-        self.remainder = allocate(shape, torch.int16)
+    def __init__(self, shape: Sequence[int], memory: Memory) -> None:
+        super().__init__(shape, memory)
+        self.remainder = memory.allocate(shape, torch.int16)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -110,12 +128,44 @@ class SplitStore(RoundedStore):
         split_bits(self._here(exact), self.value, self.remainder)
 
 
+class InterleavedStore(Store):
+    """The halves of a `SplitStore` side by side, for a CPU that widens the weight for every product anyway.
+
+    Each word is the exact value's bits plus half a bf16 step, which makes its upper half the rounded weight. Widening
+    is then one mask, and an update needs no copy.
+    """
+
+    in_place = False
+
+    def __init__(self, shape: Sequence[int], memory: Memory) -> None:
+        self._words = memory.allocate(shape, torch.int32)
+        super().__init__(self._words[..., None].view(torch.bfloat16)[..., int(sys.byteorder == "little")])
+
+    def read(self) -> Tensor:
+        return (self._words - _HALF).view(torch.float32)
+
+    def write(self, exact: Tensor) -> None:
+        torch.add(_roundable_bits(exact.to("cpu", torch.float32)), _HALF, out=self._words)
+
+    def widened(self) -> Tensor:
+        return torch.bitwise_and(self._words, -2 * _HALF, out=pool.empty_like(self._words)).view(torch.float32)
+
+    @contextmanager
+    def opened(self) -> Iterator[Tensor]:
+        # A CPU's arithmetic makes no NaN that rounding would change.
+        self._words.sub_(_HALF)
+        try:
+            yield self._words.view(torch.float32)
+        finally:
+            self._words.add_(_HALF)
+
+
 class MasterStore(RoundedStore):
     """The bf16 weight and an fp32 copy: 6 bytes."""
 
-    def __init__(self, shape: Sequence[int], allocate: Allocate) -> None:
-        super().__init__(shape, allocate)
-        self.master = allocate(shape, torch.float32)
+    def __init__(self, shape: Sequence[int], memory: Memory) -> None:
+        super().__init__(shape, memory)
+        self.master = memory.allocate(shape, torch.float32)
 
     @property
     def tensors(self) -> list[Tensor]:

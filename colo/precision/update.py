@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Protocol, TypeAlias
 
 import torch
@@ -109,17 +110,16 @@ class Updater:
             yield piece
 
     def _update(self, piece: Sequence[Trained], divisor: Tensor | None) -> None:
+        with ExitStack() as stack:
+            for weight in piece:
+                assert weight.grad is not None
+                handle = self.handles[weight.name]
+                handle.data = stack.enter_context(weight.store.opened())
+                handle.grad = weight.grad if divisor is None else weight.grad.div_(divisor)
+            self.optimizer.step()
         for weight in piece:
             assert weight.grad is not None
             handle = self.handles[weight.name]
-            handle.data = weight.store.read()
-            handle.grad = weight.grad if divisor is None else weight.grad.div_(divisor)
-        self.optimizer.step()
-        for weight in piece:
-            assert weight.grad is not None
-            handle = self.handles[weight.name]
-            if not weight.store.in_place:
-                weight.store.write(handle.detach())
             handle.grad, handle.data = None, self._resting(weight)
             if self._memory.offloaded:
                 self._memory.release(*weight.store.tensors, weight.grad, *self._offload_state(handle))

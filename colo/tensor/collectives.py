@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from colo import compat
-from colo.tensor import groups
+from colo.tensor import groups, pool
 from colo.tensor.mesh import Mesh, world_rank, world_size
 from colo.tensor.spec import Ranges, take
 
@@ -72,7 +71,7 @@ class Pending:
 
 
 def _pack(tensors: Sequence[Tensor], flat: Tensor | None = None) -> Tensor:
-    flat = tensors[0].new_empty(_numel(tensors)) if flat is None else flat
+    flat = pool.empty((_numel(tensors),), tensors[0]) if flat is None else flat
     for slot, tensor in zip(_slots(flat, tensors), tensors, strict=True):
         slot.copy_(tensor)
     return flat
@@ -124,7 +123,7 @@ class Group:
             return Pending([dist.all_reduce(flat, group=self._native(), async_op=True)], lambda: _slots(flat, tensors))
         if self.size > 2 and sum(tensor.nbytes for tensor in tensors) >= _SMALL_BYTES:
             return self._all_reduce_in_parts(tensors)
-        copies = {member: [torch.empty_like(tensor) for tensor in tensors] for member in self._others}
+        copies = {member: [pool.empty_like(tensor) for tensor in tensors] for member in self._others}
 
         def finish() -> list[Tensor]:
             # The order of the sum must not depend on who adds, except that two terms commute.
@@ -135,8 +134,15 @@ class Group:
 
         return self._swap(dict.fromkeys(self._others, tensors), copies, finish)
 
+    def sum_of(self, tensor: Tensor) -> Pending:
+        """As `all_reduce`, for one tensor that is left as it was."""
+        if self.size != 2 or not uses_pairs(tensor):
+            return self.all_reduce([pool.copy(tensor)])
+        other, theirs = self._others[0], pool.empty_like(tensor)
+        return self._swap({other: [tensor]}, {other: [theirs]}, lambda: [theirs.add_(tensor)])
+
     def all_gather(self, parts: Sequence[Tensor], splits: Sequence[Split]) -> Pending:
-        wholes = [part.new_empty(split.whole_shape(part)) for part, split in zip(parts, splits, strict=True)]
+        wholes = [pool.empty(split.whole_shape(part), part) for part, split in zip(parts, splits, strict=True)]
         mine = [run for part, split in zip(parts, splits, strict=True) for run in split.runs(part, self.index)]
         views = self._views(wholes, splits)
         if uses_pairs(parts[0]):
@@ -160,7 +166,7 @@ class Group:
         pairs = list(zip(wholes, splits, strict=True))
 
         def empty_parts() -> tuple[list[Tensor], list[Tensor]]:
-            parts = [whole.new_empty(split.part_shape(whole, self.index)) for whole, split in pairs]
+            parts = [pool.empty(split.part_shape(whole, self.index), whole) for whole, split in pairs]
             return parts, [run for part, s in zip(parts, splits, strict=True) for run in s.runs(part, self.index)]
 
         if uses_pairs(wholes[0]):
@@ -188,7 +194,7 @@ class Group:
         """Turn a part under the split ``joined`` into a part under the split ``cut``, of another dim."""
         shape = joined.whole_shape(part)
         shape[cut.dim] = cut.part_shape(part, self.index)[cut.dim]
-        result = part.new_empty(shape)
+        result = pool.empty(shape, part)
         members = range(self.size)
         outgoing = {m: joined.runs(cut.part(part, m), self.index) for m in members}
         incoming = {m: joined.views(result, m) for m in members}
@@ -227,7 +233,7 @@ class Group:
             return [tensor.view(-1).tensor_split(self.size)[member] for tensor in tensors]
 
         mine, theirs = chunks(self.index), {member: chunks(member) for member in self._others}
-        received = {member: [torch.empty_like(chunk) for chunk in mine] for member in self._others}
+        received = {member: [pool.empty_like(chunk) for chunk in mine] for member in self._others}
 
         def finish() -> list[Tensor]:
             _sum_into_first([mine, *received.values()])
@@ -246,12 +252,12 @@ class Group:
             for message in _messages(tensors):
                 buffer = message[0]
                 if len(message) > 1 or not buffer.is_contiguous():
-                    buffer = buffer.new_empty(_numel(message))
+                    buffer = pool.empty((_numel(message),), buffer)
                     packed.append((buffer, message))
                 works.append(dist.irecv(buffer, self.ranks[member], group, self._tag))
         for member, tensors in outgoing.items():
             for message in _messages(tensors):
-                buffer = message[0].contiguous() if len(message) == 1 else _pack(message)
+                buffer = message[0] if len(message) == 1 and message[0].is_contiguous() else _pack(message)
                 works.append(dist.isend(buffer, self.ranks[member], group, self._tag))
 
         def unpack() -> list[Tensor]:

@@ -155,7 +155,7 @@ class Conversion:
     def _runner(self, step: Step) -> Callable[[Tensor], Tensor | Pending]:
         group = Group.over(self.mesh, (step.axis,))
         if step.move is Move.ALL_REDUCE:
-            return lambda x: group.all_reduce([x.clone(memory_format=torch.contiguous_format)])
+            return group.sum_of
         if step.move is Move.MASK:
             return (lambda x: x) if group.index == 0 else torch.zeros_like
         if step.move in (Move.SLICE, Move.REDUCE_SCATTER):
