@@ -209,13 +209,14 @@ class _Project(torch.autograd.Function):
         dtype: torch.dtype,
     ) -> Tensor:
         ctx.hook, ctx.weight, ctx.transposed, ctx.shape = hook, weight, transposed, x.shape
+        ctx.remake, *sources = getattr(x, "made_from", (Tensor.detach,))
         x = hook.narrow(x) if dtype is torch.bfloat16 else x.to(dtype)
         if anchor is not None:
-            ctx.save_for_backward(hook.narrow(x) if hook.narrow_products else x)
+            ctx.save_for_backward(*sources or [hook.narrow(x) if hook.narrow_products else x])
         matrix = hook.value(weight, x.dtype)
         result = pool.product(_rows(x), matrix if transposed else matrix.T, bias)
-        # Detached, because autograd forbids changing a view that a Function returns in place.
-        return result.view(*x.shape[:-1], result.shape[1]).detach()
+        # Resized and not viewed: autograd forbids changing a returned view in place, and will not add into one.
+        return result.resize_(*x.shape[:-1], result.shape[1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -225,11 +226,11 @@ class _Project(torch.autograd.Function):
         rows, x_grad = _rows(grad), None
         if needs_x:
             matrix = hook.value(weight, grad.dtype)
-            x_grad = pool.product(rows, matrix.T if ctx.transposed else matrix).view(ctx.shape)
+            x_grad = pool.product(rows, matrix.T if ctx.transposed else matrix).resize_(ctx.shape)
             del matrix
 
         def weight_grad() -> None:
-            x = pool.cast(_rows(saved[0].detach()), rows.dtype)
+            x = pool.cast(_rows(ctx.remake(*saved)), rows.dtype)
             left, right = (x.T, rows) if ctx.transposed else (rows.T, x)
             in_fp32 = rows.dtype is torch.float32
             hook.accumulate(

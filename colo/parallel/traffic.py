@@ -12,6 +12,7 @@ from torch import Tensor
 
 from colo.parallel.weight import Weight
 from colo.planner.layouts import WeightLayout
+from colo.precision.update import squares_of
 from colo.tensor import Mesh, ShardingSpec
 from colo.tensor.collectives import Group, Pending, Split
 from colo.tensor.spec import cut, value_layout
@@ -102,6 +103,9 @@ class Traffic:
         """Note that one more use has added to ``weight.unreduced``."""
         weight.open_uses -= 1
         complete = self._last_passes and weight.open_uses == 0
+        local = not (weight.layout.gathered_axes or weight.layout.summed_axes or weight.memory.offloaded)
+        if complete and local and weight.unreduced is not None and weight.unreduced.is_cpu:
+            squares_of(weight.unreduced)  # for the norm, while the gradient is still in cache
         if (complete or weight.layout.streams or weight.memory.offloaded) and weight not in self._queue:
             self._queue[weight] = None
             self._queued_bytes += 4 * weight.used_numel

@@ -76,11 +76,11 @@ class Accounts:
                 if late
                 else {"activations": copies * option.forward_memory.activation + outputs * option.output_bytes}
             )
-        gradients = copies * option.gradient_bytes * (late or self._count > 1)
+        gradients = option.gradient_bytes if late else option.unreduced_bytes * (self._count > 1)
         return {
-            "weights": copies * option.weight_bytes,
+            "weights": copies * (option.weight_bytes + option.kept_bytes * (not late)),
             "optimizer": copies * option.optimizer_bytes,
-            "gradients": gradients,
+            "gradients": copies * gradients,
         }
 
     def edge_copies(self, edge: Edge, peak: tuple[int, bool]) -> int:

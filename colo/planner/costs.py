@@ -68,6 +68,8 @@ class PricedWeight(Cost):
     weight_bytes: float
     gradient_bytes: float
     optimizer_bytes: float
+    kept_bytes: float  # from its first use in a step to its last
+    unreduced_bytes: float  # its gradient between micro-batches
     gathered_bytes: float  # only while it is in use
     reducing_bytes: float  # only while its gradient is reduced
 
@@ -171,7 +173,6 @@ class Pricing:
         handling_s = (2 * used * 4 / self._bytes_per_s + 10 * self._call_s) if gathers or sums else 0.0
         # The norm reads the gradient; the update reads and writes it, the weight and the state.
         update_s = stored * (20 + 8 * self.optimizer_tensors + 24 * (itemsize == 2)) / self._bytes_per_s * trains
-        whole_gradient = used * 4 * (layout.kept and trains)
         return PricedWeight(
             forward_s=_seconds(each_time, backward=False) + handling_s * layout.streams,
             backward_s=_seconds(each_time, backward=True) + 2 * handling_s * layout.streams,
@@ -179,12 +180,14 @@ class Pricing:
             transfers=each_time,
             step_transfers=once,
             layout=layout,
-            weight_bytes=stored * at_rest * resident + used * itemsize * layout.kept,
-            gradient_bytes=0 if not resident else whole_gradient or stored * 4 * trains,
+            weight_bytes=stored * at_rest * resident,
+            gradient_bytes=stored * 4 * trains * resident,
             optimizer_bytes=stored * 4 * self.optimizer_tensors * trains * resident,
+            kept_bytes=used * itemsize * layout.kept,
+            unreduced_bytes=(used if layout.kept else stored) * 4 * trains * resident,
             gathered_bytes=used
             * (itemsize * (layout.streams or not resident) + 4 * (self._emulated and itemsize == 2)),
-            reducing_bytes=(used * 4 * (layout.streams or not resident) + stored * 4 * bool(scatters or sums)) * trains,
+            reducing_bytes=(used * 4 * (bool(gathers) or not resident) + stored * 4 * bool(scatters or sums)) * trains,
         )
 
     def itemsize(self, value: Value) -> int:

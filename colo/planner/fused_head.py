@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,9 +15,10 @@ if TYPE_CHECKING:
     from colo.planner.kernels import Window
 
 
-def chunk_rows(classes: int, on_cpu: bool) -> int:
-    """Each chunk reads the whole weight again and makes its ranks meet, so chunks are as long as memory invites."""
-    return max(256, (1 << (24 if on_cpu else 28)) // classes)
+def chunk_rows(rows: int, classes: int, on_cpu: bool) -> int:
+    """Each chunk reads the whole weight again and makes its ranks meet, so chunks are few, and equally long."""
+    most = max(256, (1 << (24 if on_cpu else 28)) // classes)
+    return math.ceil(rows / math.ceil(rows / most)) if rows else 1
 
 
 def linear_cross_entropy(
@@ -61,7 +63,7 @@ class _FusedHead(torch.autograd.Function):
         if x.is_cpu and not counted.all():
             ctx.rows = counted.nonzero()[:, 0]
             x, labels, counted = x[ctx.rows], labels[ctx.rows], counted[ctx.rows]
-        step, total = chunk_rows(classes, x.is_cpu), x.new_zeros((), dtype=torch.float32)
+        step, total = chunk_rows(len(x), classes, x.is_cpu), x.new_zeros((), dtype=torch.float32)
         ctx.grads = None if len(x) <= step else _Gradients(ctx.needs_input_grad if train else (False,) * 3)
         with torch.autocast(kind, enabled=False):
             x, matrix = x.to(dtype), weight.to(dtype)

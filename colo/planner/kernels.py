@@ -154,8 +154,34 @@ def _turn(x: Tensor, cos: Tensor, sines: Sequence[Tensor], sign: int) -> Tensor:
     return result
 
 
+def add(left: Tensor, right: Tensor) -> Tensor:
+    """The sum of two tensors of one shape, such as a residual and its branch."""
+    return _Add.apply(left, right) if left.is_cpu and not torch.compiler.is_compiling() else left + right
+
+
+class _Add(torch.autograd.Function):
+    """Takes its result from the pool."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        return torch.add(left, right, out=pool.empty_in_order(left, torch.result_type(left, right)))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, grad
+
+
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up if torch.compiler.is_compiling() else _GatedSiLU.apply(gate, up)
+    if torch.compiler.is_compiling():
+        return F.silu(gate) * up
+    result = _GatedSiLU.apply(gate, up)
+    # These two are kept for backward anyway, so a linear layer need not keep the result as well.
+    result.made_from = _gated, gate, up
+    return result
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return _silu(gate).to(torch.result_type(gate, up)).mul_(up)
 
 
 class _GatedSiLU(torch.autograd.Function):
@@ -164,7 +190,7 @@ class _GatedSiLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return _silu(gate).to(torch.result_type(gate, up)).mul_(up)
+        return _gated(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -61,7 +61,8 @@ class Search:
         found = [self._within(accounts, budget)]
         if recomputed is None and self.blocks:
             everything = self.accounts(self.blocks)
-            for solution in (Solution(everything, fastest.choices), self._within(everything, budget)):
+            starts = [Solution(everything, solution.choices) for solution in (fastest, found[0])]
+            for solution in (*starts, self._within(everything, budget)):
                 if solution.peak_bytes <= budget:
                     solution = self._recompute_less(solution, budget)
                 found.append(solution)

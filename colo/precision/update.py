@@ -39,6 +39,15 @@ def require_elementwise(optimizer: optim.Optimizer) -> None:
         )
 
 
+def squares_of(grad: Tensor) -> list[Tensor]:
+    """Sums of squares of a CPU tensor's pieces, since one long fp32 sum loses digits. Kept until the tensor changes."""
+    version, squares = getattr(grad, "squares", (None, []))
+    if version != compat.version_of(grad):
+        squares = [piece.dot(piece) for piece in grad.view(-1).split(1 << 18)]
+        grad.squares = compat.version_of(grad), squares  # type: ignore[attr-defined]
+    return squares
+
+
 class Updater:
     """The optimizer owns one fp32 handle for each weight, which has memory only while that weight is updated."""
 
@@ -61,8 +70,7 @@ class Updater:
             return torch.stack(torch._foreach_norm(grads)).double().square().sum()
         squares = []
         for grad in grads:
-            # One long fp32 sum loses digits, so add up short ones.
-            squares += [piece.dot(piece) for piece in grad.view(-1).split(1 << 18)]
+            squares += squares_of(grad)
             self._memory.release(grad)
         return torch.stack(squares).double().sum() if squares else None
 

@@ -17,6 +17,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,9 @@ _thread = threading.local()
 
 
 class Pool:
-    """First fit by address, which keeps the touched part of the region short and reuses what is still in cache."""
+    """A tensor gets the far end of the shortest gap that holds it. Activations die from the last made to the first, so
+    the rest of that gap merges with the next one to die. Only when no gap will do are untouched pages used.
+    """
 
     def __init__(self, size: int) -> None:
         self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -37,22 +40,26 @@ class Pool:
             self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self._bytes = memoryview(self._mapping)
         self._free = [(0, size)]  # the start and end of each gap, in order
+        self._lent: dict[int, tuple[Any, int, int]] = {}  # by the id of a weak reference: it, the start and the end
         # A tensor can die on any thread and in the middle of `take`, so its death is only noted.
-        self._returned: list[tuple[int, int]] = []
+        self._returned: list[Any] = []
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
         """An uninitialised tensor, or None if no gap is long enough."""
         self._collect()
         size = math.prod(shape) * dtype.itemsize
         room = -(-size // _ALIGNMENT) * _ALIGNMENT
-        at = next((at for at, (start, end) in enumerate(self._free) if end - start >= room), None)
-        if at is None:
+        fitting = [(end - start, at) for at, (start, end) in enumerate(self._free) if end - start >= room]
+        if not fitting:
             return None
-        start, end = self._free[at]
-        self._free[at : at + 1] = [(start + room, end)] if start + room < end else []
+        at = min(fitting)[1]
+        low, high = self._free[at]
+        start, rest = (low, (low + room, high)) if high == len(self._mapping) else (high - room, (low, high - room))
+        self._free[at : at + 1] = [rest] if high - low > room else []
         # The storage holds this view for as long as anything uses its memory.
         view = self._bytes[start : start + size]
-        weakref.finalize(view, self._returned.append, (start, start + room)).atexit = False
+        watcher = weakref.ref(view, self._returned.append)
+        self._lent[id(watcher)] = watcher, start, start + room
         return torch.frombuffer(view, dtype=dtype).resize_(tuple(shape))
 
     def release_gaps(self) -> None:
@@ -65,7 +72,7 @@ class Pool:
 
     def _collect(self) -> None:
         while self._returned:
-            start, end = self._returned.pop()
+            _, start, end = self._lent.pop(id(self._returned.pop()))
             first = last = bisect.bisect(self._free, (start, end))
             if last < len(self._free) and self._free[last][0] == end:
                 end, last = self._free[last][1], last + 1

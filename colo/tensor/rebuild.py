@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,10 +21,11 @@ def rebuildable(tensor: Tensor, make: Callable[[], Tensor]) -> Tensor:
     """Declare that ``make()`` gives ``tensor`` again, with the same strides, at any time before the next update."""
     if not torch.compiler.is_compiling() and _listening and type(tensor) is Tensor:
         device = tensor.device.type
-        autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        dtype, autocasts = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
         def again() -> Tensor:
-            with torch.no_grad(), autocast:
+            same = not (autocasts or torch.is_autocast_enabled(device))
+            with torch.no_grad(), nullcontext() if same else torch.autocast(device, dtype, autocasts):
                 return make()
 
         _recipes.setdefault(tensor.untyped_storage(), (again, compat.version_of(tensor)))

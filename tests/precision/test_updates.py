@@ -7,7 +7,7 @@ from torch import nn
 
 import colo
 from colo.precision import BF16, BF16Master
-from colo.precision.stores import join_bits, split_bits
+from colo.precision.stores import InterleavedStore, Memory, SplitStore
 from tests.harness import run_on_ranks
 from tests.parity import start
 from tests.reference import adamw, make_batch, make_model, sgd, train_plainly
@@ -15,18 +15,17 @@ from tests.reference import adamw, make_batch, make_model, sgd, train_plainly
 MODES = ["bf16", "bf16_master"]
 
 
-def _split(value):
-    high, low = torch.empty_like(value, dtype=torch.bfloat16), torch.empty_like(value, dtype=torch.int16)
-    split_bits(value, high, low)
-    return high, low
-
-
-def test_split_and_join_round_trip_every_class_of_value():
+@pytest.mark.parametrize("kind", [SplitStore, InterleavedStore])
+def test_split_and_join_round_trip_every_class_of_value(kind):
     # Every sign, exponent and leading mantissa, with the low halves at which rounding changes.
     lows = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
     value = ((torch.arange(1 << 16)[:, None] << 16) + lows).to(torch.int32).view(-1).view(torch.float32)
-    high, low = _split(value)
-    joined, number = join_bits(high, low), ~value.isnan()
+    store = kind(value.shape, Memory(torch.device("cpu")))
+    store.write(value)
+    with store.opened():
+        pass
+    high, joined, number = store.value, store.read(), ~value.isnan()
+    assert store.widened().view(torch.int32).equal(high.float().view(torch.int32))
     assert torch.equal(joined[number].view(torch.int32), value[number].view(torch.int32))
     assert joined[~number].isnan().all() and high[~number].isnan().all()
     tie = (value.view(torch.int32) & 0xFFFF) == 0x8000
@@ -45,7 +44,7 @@ class Dot(nn.Module):
         return (self.weight * x).sum((1, 2)).mean()
 
 
-@pytest.mark.parametrize("precision", MODES)
+@pytest.mark.parametrize("precision", [BF16(native=False), BF16(native=True), "bf16_master"])
 @pytest.mark.parametrize("optimizer", [sgd, adamw])
 def test_the_same_gradients_give_the_bits_of_an_fp32_optimizer(precision, optimizer):
     torch.manual_seed(0)
@@ -57,6 +56,15 @@ def test_the_same_gradients_give_the_bits_of_an_fp32_optimizer(precision, optimi
     assert engine.model.weight.dtype is torch.bfloat16
     assert torch.equal(engine.state_dict()["weight"], plain.weight)
     assert all(value.dtype is torch.float32 for state in engine.optimizer.state.values() for value in state.values())
+
+
+def test_an_optimizer_that_fails_leaves_emulated_weights_as_they_were():
+    weight = torch.randn(8, 8)
+    engine = colo.prepare(Dot(weight.clone()), sgd, precision=BF16(native=False), device="cpu")
+    engine.optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.step({"x": torch.ones(1, 8, 8)})
+    assert torch.equal(engine.state_dict()["weight"], weight)
 
 
 @pytest.mark.parametrize("precision", MODES)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from colo.planner import kernels
 from colo.planner.graph import Operator, Value
-from colo.planner.handlers.base import OperatorHandler, Strategy, aten, broadcast, by_label, register_handler
+from colo.planner.handlers.base import OperatorHandler, Site, Strategy, aten, broadcast, by_label, register_handler
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM
 
 _KEEP_NOTHING = frozenset(aten("add sub rsub neg _to_copy detach fill"))
@@ -57,6 +59,13 @@ class PointwiseHandler(OperatorHandler):
         # A mask's fill value is the lowest fp32 number, which bf16 cannot hold.
         huge = any(isinstance(number, float) and abs(number) > 3e38 for number in op.arguments.values())
         return "fp32" if huge or op.family in _SENSITIVE else "any"
+
+    def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:
+        op = site.op
+        alike = [(value.shape, value.dtype) for value in op.inputs] == [(op.output.shape, op.output.dtype)] * 2
+        if op.target == "aten.add.Tensor" and op["alpha"] == 1 and alike and op.output.requires_grad:
+            return kernels.add, {"left": op["self"], "right": op["other"]}
+        return super().localize(site)
 
 
 @register_handler("colo.rotate")

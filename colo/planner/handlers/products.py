@@ -79,6 +79,11 @@ class LinearHandler(ProductHandler):
             inputs = (PARTIAL_GRAD, Shard(int(op["transposed"]), parts), Shard(0, parts))[: len(op.inputs)]
             yield Strategy("split each section", inputs, Shard(op.output.ndim - 1, parts), even=math.gcd(*sections))
 
+    def saved(self, op: Operator) -> list[Value]:
+        maker = op["x"].producer
+        remade = maker is not None and maker.family == "colo.gated_silu" and op["weight"].kind == "weight"
+        return [value for value in super().saved(op) if not (remade and value is op["x"])]
+
 
 @register_handler(*aten("matmul mm bmm mv dot addmm baddbmm"))
 class MatmulHandler(ProductHandler):
@@ -177,8 +182,8 @@ class FusedHeadHandler(OperatorHandler):
 
     def extra_bytes(self, site: Site, on_cpu: bool) -> tuple[float, float]:
         weight, rows = site.op["weight"], site.numel(site.op["labels"])
-        step = chunk_rows(weight.shape[0], on_cpu)
-        logits, gradient = 4 * min(rows, step) * site.shape(weight)[0], 4 * site.numel(weight) * weight.requires_grad
+        step = chunk_rows(rows, weight.shape[0], on_cpu)
+        logits, gradient = 4 * step * site.shape(weight)[0], 4 * site.numel(weight) * weight.requires_grad
         return (logits, gradient) if rows <= step else (gradient, logits * (1 if on_cpu else 2.5))
 
     def collectives(self, site: Site) -> list[tuple[Move, int, int, bool]]:
