@@ -29,9 +29,9 @@ def main() -> int:
     parser.add_argument("--repeats", type=positive, default=3, help="runs of each contender (default: %(default)s)")
     parser.add_argument(
         "--together",
-        type=positive,
+        type=int,
         default=1,
-        help="how many others take turns with the first contender at once; more needs more memory (default: 1)",
+        help="how many others are in memory and take turns with the first contender; 0 runs each alone (default: 1)",
     )
     options = parser.parse_args()
     runs = make_runs(options, workloads.DEFAULTS[options.device])

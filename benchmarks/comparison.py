@@ -52,6 +52,9 @@ class Comparison:
 
     def heats(self, together: int) -> Iterator[list[Contender]]:
         """The groups that take turns. Each starts with the same contender, which the others are timed against."""
+        if together < 1:
+            yield from ([one] for one in self.contenders if not one.failure)
+            return
         first, *others = self.contenders
         others = [other for other in others if not other.failure]
         for start in range(0, len(others) or 1, together):
@@ -151,8 +154,9 @@ def _quartiles(times: Sequence[float]) -> list[float]:
 
 
 def _speed(contender: Contender, peers: Sequence[Contender]) -> float | None:
-    paced = peers and all(one.paces for one in (contender, *peers))
-    return min(peer.pace for peer in peers) / contender.pace if paced else None
+    paced = all(one.paces for one in (contender, *peers))
+    own, *others = (one.pace if paced else one.step_s for one in (contender, *peers))
+    return min(others) / own if others else None
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

@@ -40,7 +40,7 @@ def make_parser(command: str, about: str | None, steps: int = 5, ranks: int | No
     add("--compile", action=argparse.BooleanOptionalAction, help="default: only on a GPU")
     add("--warmup", type=positive, default=2, help="steps before the timed ones (default: %(default)s)")
     add("--steps", type=positive, default=steps, help="timed steps in each run (default: %(default)s)")
-    add("--timeout", type=float, default=900, help="seconds before a run counts as failed (default: %(default)s)")
+    add("--timeout", type=float, default=900, help="seconds that set-up or a step may take (default: %(default)s)")
     add("--out", type=Path, help="folder for results.md, results.json and ranks.log (default: under outputs/)")
     parser.set_defaults(command=command)
     return parser

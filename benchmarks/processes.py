@@ -50,14 +50,18 @@ def wait_for_turn() -> None:
 def take_turns(work: Mapping[str, Turns[T]]) -> dict[str, T | Failed]:
     """Give each a turn, round after round and in changing order, until all have ended."""
     running, results = dict(work), {}
-    while running:
-        for name, turns in list(running.items()):
-            try:
-                next(turns)
-            except (StopIteration, Failed) as end:
-                results[name] = end if isinstance(end, Failed) else end.value
-                del running[name]
-        running = dict(reversed(running.items()))
+    try:
+        while running:
+            for name, turns in list(running.items()):
+                try:
+                    next(turns)
+                except (StopIteration, Failed) as end:
+                    results[name] = end if isinstance(end, Failed) else end.value
+                    del running[name]
+            running = dict(reversed(running.items()))
+    finally:
+        for turns in running.values():
+            turns.close()
     return results
 
 

@@ -23,6 +23,7 @@ from colo.pipeline import batches, transport
 from colo.pipeline.objective import Objective
 from colo.pipeline.runner import Runner, WholeModel, Work
 from colo.pipeline.timeline import Timeline
+from colo.planner.costs import BUCKET_MB
 from colo.planner.inventory import Inventory, find_blocks, install
 from colo.planner.plan import Plan
 from colo.planner.timetable import Timetable
@@ -93,7 +94,7 @@ def prepare(
     if isinstance(setup.parallel, FSDP) and setup.mesh.size > 1:
         sharded = FullyShardedModel(model, inventory, plan, read, setup.precision, device)
     else:
-        bucket_mb = getattr(setup.parallel, "bucket_mb", 25.0)
+        bucket_mb = getattr(setup.parallel, "bucket_mb", BUCKET_MB)
         sharded = ManagedModel(model, inventory, plan, read, setup.precision, memory, device, bucket_mb)
     if plan.program is None:
         units = find_blocks(model) or {"": model}
@@ -145,7 +146,7 @@ class Engine:
         self._counted = [weight for weight in sharded.weights.values() if self._counts_in_norm(weight)]
         self._timeline: Timeline | None = None
         self._result: StepResult | None = None
-        self._batch_checked = False
+        self._batch_checked = self._has_run = False
         self._pool = pool.reserve() if device.type == "cpu" and not setup.offload else None
 
     def step(self, batch: Any) -> StepResult:
@@ -181,7 +182,7 @@ class Engine:
         self._state.agree_on_buffers()
         self.model.eval()
         try:
-            with self._tuned():
+            with self._tuned(), torch.inference_mode(False):
                 totals, targets = self._run(batch, training=False)
         finally:
             for module, mode in modes.items():
@@ -235,13 +236,16 @@ class Engine:
             group["params"].clear()
         while self._sharded.weights:
             self._sharded.weights.popitem()[1].free()
-        self._pool = None
         gc.collect()
+        self._make_room()
+        self._pool = None
         keep_freed_memory(False)
 
     @contextmanager
     def _tuned(self) -> Iterator[None]:
-        with pool.in_use(self._pool), on_own_core() if self.device.type == "cpu" else nullcontext():
+        # What the first pass starts, such as a compiler's workers, would inherit its one core for good.
+        pins, self._has_run = self._has_run and self.device.type == "cpu", True
+        with pool.in_use(self._pool), on_own_core() if pins else nullcontext():
             yield
 
     def _make_room(self) -> None:
@@ -278,7 +282,7 @@ class Engine:
     def _check_same_batch(self, batch: Any) -> None:
         if self._batch_checked or world_size() == 1:
             return
-        tensors = [leaf.detach().cpu().reshape(-1) for leaf in batches.flatten(batch)[0] if isinstance(leaf, Tensor)]
+        tensors = [tensor.detach().cpu().reshape(-1) for tensor in batches.tensors_in(batch)]
         digest = zlib.crc32(b"".join(tensor.contiguous().view(torch.uint8).numpy().tobytes() for tensor in tensors))
         if (Group.world().stack(torch.tensor(digest)) != digest).any():
             raise ColoError(

@@ -18,6 +18,7 @@ from colo.parallel.strategies import Parallel
 from colo.pipeline import batches
 from colo.planner import LocalCluster, Plan, Pricing, plan_file, rewrites
 from colo.planner.accounts import Estimate
+from colo.planner.costs import BUCKET_MB
 from colo.planner.explain import size_text
 from colo.planner.graph import CaptureError, Graph, Sizes
 from colo.planner.inventory import Inventory, find_blocks
@@ -147,7 +148,7 @@ class _Planner:
     def _pricing(self, sizes: Sizes) -> Pricing:
         setup = self._setup
         offloaded = setup.offload is not None and (setup.offload.name == "disk" or self._cluster.device != "cpu")
-        bucket = 2**20 * getattr(setup.parallel, "bucket_mb", 25.0)
+        bucket = 2**20 * getattr(setup.parallel, "bucket_mb", BUCKET_MB)
         return Pricing(self._mesh, self._cluster, sizes, setup.precision, False, self._state_tensors, bucket, offloaded)
 
     def _timetables(self, solves: bool) -> list[Timetable]:

@@ -33,16 +33,12 @@ logger = logging.getLogger(__name__)
 _LOWERED_SHAPES, _COMPILED_SHAPES = 256, 4
 
 
-def _tensors(batch: Any) -> list[Tensor]:
-    return [leaf for leaf in batches.flatten(batch)[0] if isinstance(leaf, Tensor)]
-
-
 @dataclasses.dataclass(frozen=True)
 class _Stage:
     lowered: LoweredStage
 
     def __call__(self, batch: Any, received: Sequence[Tensor], seed: int) -> Any:
-        return self.lowered(_tensors(batch), received, seed)
+        return self.lowered(batches.tensors_in(batch), received, seed)
 
     def border(self, outgoing: bool) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
         return self.lowered.outgoing if outgoing else self.lowered.incoming
@@ -87,7 +83,7 @@ class Programs:
 
     def _find(self, model: Any, batch: Any, with_metrics: bool) -> tuple[Program, Any]:
         signature = model, batch_signature(batch), with_metrics
-        shapes = tuple(tuple(tensor.shape) for tensor in _tensors(batch))
+        shapes = tuple(tuple(tensor.shape) for tensor in batches.tensors_in(batch))
         if (signature, shapes) not in self._chosen:
             known = self._programs.setdefault(signature, [])
             program = next((program for program in known if program.graph.bind(shapes) is not None), None)

@@ -15,6 +15,7 @@ from colo import compat
 from colo.errors import ColoError
 from colo.parallel.prefetch import Prefetcher
 from colo.parallel.traffic import ManagedWeight, Traffic
+from colo.planner.kernels import as_rows
 from colo.tensor import ColoParameter, Operation, OpHook, pool, rebuildable
 
 _CONVOLUTIONS = frozenset(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))
@@ -101,7 +102,8 @@ class FetchOnUse(OpHook):
             weight.unreduced = first()
         else:
             more(weight.unreduced)
-        self._traffic.gradient_added(weight)
+        if self._traffic.gradient_added(weight):
+            self.prefetcher.done_with(weight)
 
     def put_off(self, weight_gradient: Callable[[], None]) -> None:
         """Nothing in backward needs a weight's gradient, so a few can wait to fill the time of a collective."""
@@ -172,10 +174,6 @@ class FetchOnUse(OpHook):
         return result
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
-
-
 class _Fetch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Any, hook: FetchOnUse, weight: ManagedWeight, dtype: torch.dtype) -> Tensor:
@@ -214,7 +212,7 @@ class _Project(torch.autograd.Function):
         if anchor is not None:
             ctx.save_for_backward(*sources or [hook.narrow(x) if hook.narrow_products else x])
         matrix = hook.value(weight, x.dtype)
-        result = pool.product(_rows(x), matrix if transposed else matrix.T, bias)
+        result = pool.product(as_rows(x), matrix if transposed else matrix.T, bias)
         # Resized and not viewed: autograd forbids changing a returned view in place, and will not add into one.
         return result.resize_(*x.shape[:-1], result.shape[1])
 
@@ -222,15 +220,18 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         ctx.hook.require_own_backward()
         hook, weight, (trains, _, _, needs_x, needs_bias, *_) = ctx.hook, ctx.weight, ctx.needs_input_grad
-        saved = ctx.saved_tensors
-        rows, x_grad = _rows(grad), None
+        remake, saved = ctx.remake, ctx.saved_tensors
+        if trains and hook.deferred is not None and len(saved) > 1:
+            # The wait will be long, so hold no more than the input itself.
+            remake, saved = Tensor.detach, [hook.narrow(remake(*saved)) if hook.narrow_products else remake(*saved)]
+        rows, x_grad = as_rows(grad), None
         if needs_x:
             matrix = hook.value(weight, grad.dtype)
             x_grad = pool.product(rows, matrix.T if ctx.transposed else matrix).resize_(ctx.shape)
             del matrix
 
         def weight_grad() -> None:
-            x = pool.cast(_rows(ctx.remake(*saved)), rows.dtype)
+            x = pool.cast(as_rows(remake(*saved)), rows.dtype)
             left, right = (x.T, rows) if ctx.transposed else (rows.T, x)
             in_fp32 = rows.dtype is torch.float32
             hook.accumulate(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import math
 
 from torch import Tensor
 
@@ -22,9 +22,8 @@ class Prefetcher:
 
     def begin(self, training: bool) -> None:
         self._arrivals: dict[ManagedWeight, Arrival] = {}
-        self._last_use: dict[ManagedWeight, int] = {}  # the place in the record after which a weight is dropped
+        self._last_use: dict[ManagedWeight, float] = {}  # the place in the record after which a weight is dropped
         self._expected = self._records.get(training, [])
-        self._final_use = {weight: place for place, weight in enumerate(self._expected)}
         self._seen: list[ManagedWeight] = []
         self._training = training
         self._cursor = self._bucket_start = self._horizon = 0
@@ -57,6 +56,11 @@ class Prefetcher:
             self._request_bucket()
         return tensor
 
+    def done_with(self, weight: ManagedWeight) -> None:
+        """This step will not use the weight again."""
+        if weight.layout.kept and weight in self._arrivals:
+            self._drop(weight)
+
     def _find(self, weight: ManagedWeight) -> int | None:
         ahead = range(self._cursor, min(self._cursor + _LOOKAHEAD, len(self._expected)))
         return next((place for place in ahead if self._expected[place] is weight), None)
@@ -78,7 +82,7 @@ class Prefetcher:
         if missing := [weight for weight in last_uses if weight not in self._arrivals]:
             self._arrivals.update(self._traffic.gather(missing))
         for weight, place in last_uses.items():
-            self._last_use[weight] = self._final_use.get(weight, sys.maxsize) if weight.layout.kept else place
+            self._last_use[weight] = math.inf if weight.layout.kept else place
 
     def _drop(self, weight: ManagedWeight) -> None:
         del self._arrivals.pop(weight).tensors[weight], self._last_use[weight]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from colo.errors import ColoError
+from colo.planner.costs import BUCKET_MB
 from colo.planner.inventory import Entry
 from colo.planner.layouts import WeightLayout
 from colo.tensor import Mesh
@@ -34,7 +35,7 @@ class Parallel:
 class Bucketed(Parallel):
     """Weights and gradients travel in buckets of about ``bucket_mb``."""
 
-    bucket_mb: float = 25.0
+    bucket_mb: float = BUCKET_MB
 
 
 @dataclass(frozen=True, kw_only=True)

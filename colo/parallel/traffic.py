@@ -99,8 +99,8 @@ class Traffic:
     def gather(self, weights: Sequence[ManagedWeight]) -> dict[ManagedWeight, Arrival]:
         return self._serve(weights, (), busy=True)[0]
 
-    def gradient_added(self, weight: ManagedWeight) -> None:
-        """Note that one more use has added to ``weight.unreduced``."""
+    def gradient_added(self, weight: ManagedWeight) -> bool:
+        """Note that one more use has added to ``weight.unreduced``. Returns whether that was the step's last."""
         weight.open_uses -= 1
         complete = self._last_passes and weight.open_uses == 0
         local = not (weight.layout.gathered_axes or weight.layout.summed_axes or weight.memory.offloaded)
@@ -111,6 +111,7 @@ class Traffic:
             self._queued_bytes += 4 * weight.used_numel
             if self._queued_bytes >= self.bucket_bytes:
                 self._flush()
+        return complete
 
     def finish(self, training: bool) -> None:
         """Reduce all that is left, and serve other ranks until they have finished too."""

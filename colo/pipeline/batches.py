@@ -53,6 +53,10 @@ def batch_size(batch: Any, dims: _Dims = None) -> int:
     return _layout(leaves, paths, dims)[0]
 
 
+def tensors_in(batch: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in flatten(batch)[0] if isinstance(leaf, torch.Tensor)]
+
+
 def batch_dims(batch: Any, dims: _Dims = None) -> list[int | None]:
     """Return the batch dimension of each leaf of `flatten(batch)`, or None for a leaf that all rows share."""
     leaves, paths, _ = flatten(batch)

@@ -17,6 +17,8 @@ from colo.tensor import Conversion, Mesh, ShardingSpec
 from colo.tensor.conversion import Move
 from colo.tensor.spec import Layout, gradient_layout, value_layout
 
+BUCKET_MB = 25.0
+
 
 class Transfer(NamedTuple):
     move: Move
@@ -84,7 +86,7 @@ class Pricing:
     precision: Precision = field(default_factory=FP32)
     forward_only: bool = False
     optimizer_tensors: int = 2  # of state, for each weight
-    bucket_bytes: float = 25 * 2**20
+    bucket_bytes: float = BUCKET_MB * 2**20
     offloaded: bool = False
 
     def __post_init__(self) -> None:

@@ -40,7 +40,11 @@ def _apply(*arguments: Any) -> Tensor:
 
 
 class _FusedHead(torch.autograd.Function):
-    """With several chunks, the gradients are made in forward, while each chunk's logits are at hand."""
+    """The gradients are made in forward, while each chunk's logits are at hand. Only a lone chunk, which is often the
+    smaller, is kept in place of the weight's.
+
+    Backward must never read the weight: ranks can differ in their number of chunks, and would gather it out of step.
+    """
 
     @staticmethod
     def forward(
@@ -64,7 +68,8 @@ class _FusedHead(torch.autograd.Function):
             ctx.rows = counted.nonzero()[:, 0]
             x, labels, counted = x[ctx.rows], labels[ctx.rows], counted[ctx.rows]
         step, total = chunk_rows(len(x), classes, x.is_cpu), x.new_zeros((), dtype=torch.float32)
-        ctx.grads = None if len(x) <= step else _Gradients(ctx.needs_input_grad if train else (False,) * 3)
+        grads = ctx.grads = _Gradients()
+        needs_x, needs_weight, needs_bias = (train and needed for needed in ctx.needs_input_grad[:3])
         with torch.autocast(kind, enabled=False):
             x, matrix = x.to(dtype), weight.to(dtype)
             for rows, targets, keep in zip(
@@ -72,21 +77,23 @@ class _FusedHead(torch.autograd.Function):
             ):
                 logits = pool.product(rows, matrix.T).float()
                 loss, slopes = _loss_and_slopes(logits if bias is None else logits.add_(bias), targets, keep, group)
-                total += loss
-                if ctx.grads:
-                    ctx.grads.add(slopes.to(dtype), rows, matrix)
-                else:
-                    ctx.save_for_backward(slopes.to(dtype), rows, weight)
+                total, slopes = total + loss, slopes.to(dtype)
+                if needs_x:
+                    grads.x.append(pool.product(slopes, matrix))
+                if needs_bias:
+                    grads.bias = slopes.sum(0, dtype=torch.float32) + (0 if grads.bias is None else grads.bias)
+                if needs_weight and len(x) > step:
+                    grads.add_to_weight(slopes, rows)
+                elif needs_weight:
+                    ctx.save_for_backward(slopes, rows)
                 del logits, slopes
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> Any:
         grads, ctx.grads = ctx.grads, None
-        if grads is None:
-            slopes, rows, weight = ctx.saved_tensors
-            grads = _Gradients(ctx.needs_input_grad)
-            grads.add(slopes, rows * scale, weight.to(slopes.dtype))
+        if saved := ctx.saved_tensors:
+            grads.add_to_weight(saved[0], saved[1] * scale)
         elif grads.weight is not None:
             grads.weight.mul_(scale)
         x_grad = torch.cat(grads.x).float().mul_(scale) if grads.x else None
@@ -115,20 +122,15 @@ def _loss_and_slopes(logits: Tensor, targets: Tensor, counted: Tensor, group: Gr
 
 
 class _Gradients:
-    def __init__(self, needed: tuple[bool, ...]) -> None:
-        self._needed = needed
+    def __init__(self) -> None:
         self.x: list[Tensor] = []
         self.weight: Any = None
         self.bias: Any = None
 
-    def add(self, slopes: Tensor, rows: Tensor, matrix: Tensor) -> None:
-        if self._needed[0]:
-            self.x.append(pool.product(slopes, matrix))
-        if self._needed[1] and self.weight is None:
+    def add_to_weight(self, slopes: Tensor, rows: Tensor) -> None:
+        if self.weight is None:
             self.weight = pool.product(slopes.T, rows).float()
-        elif self._needed[1] and slopes.dtype is torch.float32:
+        elif slopes.dtype is torch.float32:
             self.weight.addmm_(slopes.T, rows)
-        elif self._needed[1]:
+        else:
             self.weight.add_(slopes.T @ rows)
-        if self._needed[2]:
-            self.bias = slopes.sum(0, dtype=torch.float32) + (0 if self.bias is None else self.bias)

@@ -24,11 +24,14 @@ class Window(NamedTuple):
     total: int
 
 
+def as_rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     if not transposed:
         return F.linear(x, weight, bias)
-    rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
-    product = rows @ weight if bias is None else torch.addmm(bias, rows, weight)
+    product = as_rows(x) @ weight if bias is None else torch.addmm(bias, as_rows(x), weight)
     return product.view(*x.shape[:-1], product.shape[-1])
 
 

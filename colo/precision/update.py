@@ -119,12 +119,16 @@ class Updater:
 
     def _update(self, piece: Sequence[Trained], divisor: Tensor | None) -> None:
         with ExitStack() as stack:
+            opened = {weight.name: stack.enter_context(weight.store.opened()) for weight in piece}
             for weight in piece:
                 assert weight.grad is not None
                 handle = self.handles[weight.name]
-                handle.data = stack.enter_context(weight.store.opened())
+                handle.data = opened[weight.name]
                 handle.grad = weight.grad if divisor is None else weight.grad.div_(divisor)
             self.optimizer.step()
+            for name, exact in opened.items():
+                if self.handles[name].data_ptr() != exact.data_ptr():  # the optimizer assigned to `.data`
+                    exact.copy_(self.handles[name].detach())
         for weight in piece:
             assert weight.grad is not None
             handle = self.handles[weight.name]

@@ -127,19 +127,15 @@ class Group:
 
         def finish() -> list[Tensor]:
             # The order of the sum must not depend on who adds, except that two terms commute.
-            terms = (
-                [tensors, *copies.values()] if self.size == 2 else [copies.get(m, tensors) for m in range(self.size)]
-            )
-            return _sum_into_first(terms)
+            members = [*self._others, self.index] if self.size == 2 else range(self.size)
+            return _sum_into_first([copies.get(member, tensors) for member in members])
 
         return self._swap(dict.fromkeys(self._others, tensors), copies, finish)
 
     def sum_of(self, tensor: Tensor) -> Pending:
         """As `all_reduce`, for one tensor that is left as it was."""
-        if self.size != 2 or not uses_pairs(tensor):
-            return self.all_reduce([pool.copy(tensor)])
-        other, theirs = self._others[0], pool.empty_like(tensor)
-        return self._swap({other: [tensor]}, {other: [theirs]}, lambda: [theirs.add_(tensor)])
+        only_read = self.size == 2 and uses_pairs(tensor)
+        return self.all_reduce([tensor if only_read else pool.copy(tensor)])
 
     def all_gather(self, parts: Sequence[Tensor], splits: Sequence[Split]) -> Pending:
         wholes = [pool.empty(split.whole_shape(part), part) for part, split in zip(parts, splits, strict=True)]

@@ -13,6 +13,7 @@ import math
 import mmap
 import os
 import resource
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,8 @@ from colo import compat
 
 _LEAST_BYTES = 1 << 16
 _ALIGNMENT = 64
+# Without it, Linux adds up the regions of several engines, and refuses to fork.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _thread = threading.local()
 
 
@@ -35,7 +38,7 @@ class Pool:
     """
 
     def __init__(self, size: int) -> None:
-        self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         with contextlib.suppress(AttributeError, OSError):
             self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self._bytes = memoryview(self._mapping)
@@ -117,7 +120,7 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def empty_in_order(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """With its dims in memory in the order of ``tensor``'s, as the result of an elementwise operator has them."""
-    if tensor.is_contiguous():
+    if tensor.is_contiguous() or 0 in tensor.stride():
         return empty_like(tensor, dtype)
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     return empty_like(tensor.permute(order), dtype).permute([order.index(dim) for dim in range(tensor.ndim)]).detach()

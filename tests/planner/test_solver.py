@@ -231,6 +231,35 @@ def test_the_fused_head_in_several_chunks_matches_one_process():
         assert_matches(make_model("stack"), [make_batch("stack")] * 2, micro_batches=2, evaluate=make_batch("stack", 5))
 
 
+def _with_unlike_chunks(rest):
+    def batch(targets_of_second_rank):
+        ids = make_batch("stack", 2, seed=targets_of_second_rank)["input_ids"]
+        return {
+            "input_ids": ids,
+            "labels": ids.masked_fill(torch.arange(9) > torch.tensor([[8], [targets_of_second_rank]]), -100),
+        }
+
+    with (
+        mock.patch("colo.planner.fused_head.chunk_rows", return_value=5),
+        forced(lambda node: _data_parallel(node, rest)),
+    ):
+        engine = assert_matches(
+            make_model("stack"), [batch(8), batch(3), batch(8)], mesh=2, parallel=Auto(bucket_mb=1e-4)
+        )
+    assert engine.plan.layouts["head.weight"].gathered_axes
+
+
+def _data_parallel(node, rest):
+    if hasattr(node, "op"):
+        return node.preferring(node.data_parallel_rank)
+    return node.preferring(lambda mode: mode[1] != rest)
+
+
+@pytest.mark.parametrize("rest", ["kept", "streamed"])
+def test_ranks_whose_heads_have_different_numbers_of_chunks_stay_in_step(rest):
+    run_on_ranks(2, _with_unlike_chunks, rest)
+
+
 def test_the_local_cluster_is_measured_once(tmp_path, monkeypatch):
     monkeypatch.setenv("COLO_CACHE_DIR", str(tmp_path))
     with mock.patch.object(cluster, "measure", wraps=cluster.measure) as measure:

@@ -58,6 +58,29 @@ def test_the_same_gradients_give_the_bits_of_an_fp32_optimizer(precision, optimi
     assert all(value.dtype is torch.float32 for state in engine.optimizer.state.values() for value in state.values())
 
 
+@pytest.mark.parametrize("precision", ["fp32", BF16(native=False), BF16(native=True), "bf16_master"])
+def test_an_optimizer_that_assigns_new_data_trains(precision):
+    class Rebinding(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data = weight.data if weight.grad is None else weight.data - weight.grad
+
+    weight, batch = torch.randn(8, 8), {"x": torch.randn(1, 8, 8)}
+    engine = colo.prepare(
+        Dot(weight.clone()), lambda named: Rebinding([named[0][1]]), precision=precision, device="cpu"
+    )
+    engine.step(batch)
+    assert torch.equal(engine.state_dict()["weight"], weight - batch["x"][0])
+
+
+def test_bf16_evaluates_in_inference_mode():
+    batch = make_batch("stack")
+    engine = start(make_model("stack"), batch, precision=BF16(native=False), parallel="ddp")
+    expected = engine.evaluate(batch)
+    with torch.inference_mode():
+        assert engine.evaluate(batch) == expected
+
+
 def test_an_optimizer_that_fails_leaves_emulated_weights_as_they_were():
     weight = torch.randn(8, 8)
     engine = colo.prepare(Dot(weight.clone()), sgd, precision=BF16(native=False), device="cpu")

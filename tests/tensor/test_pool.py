@@ -64,6 +64,13 @@ def test_no_pool_is_reserved_under_a_limit_that_would_count_it():
         assert pool.reserve() is None
 
 
+def test_a_process_with_several_pools_can_fork():
+    regions = [pool.reserve() for _ in range(3)]
+    if (child := os.fork()) == 0:
+        os._exit(len(regions))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+
+
 def _with_every_tensor_pooled(check, *arguments):
     """Test models are too small for the pool. Fresh blocks hold NaNs, so that reading one before writing it shows."""
     original, taken = pool.Pool.take, []
