@@ -1,10 +1,13 @@
 """A checkpoint's tensors, read one at a time from safetensors or PyTorch files, sharded or not."""
 
+import io
+import itertools
 import json
 import logging
 import math
 import pickle
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import xxhash
 from torch import Tensor
 
 from colo.errors import ColoError
+from colo.models.boxes import Box
 
 logger = logging.getLogger(__name__)
 
@@ -78,18 +82,28 @@ class WeightFiles:
     def describe(self, key: str) -> Tensor:
         return torch.empty(self.entries[key].shape, device="meta")
 
-    def read(self, key: str) -> Tensor:
-        """A tensor that owns its memory, in fp32 if it is floating point."""
+    def read(self, key: str, box: Box | None = None) -> Tensor:
+        """A tensor, or one box of it, in memory of its own, and in fp32 if it is floating point."""
         entry = self.entries[key]
         dtype = torch.float32 if entry.dtype.is_floating_point else entry.dtype
+        if box is None:
+            box = tuple(range(size) for size in entry.shape)
         if entry.offset is None:
-            return _load_pickle(entry.path)[key].to(dtype, copy=True)
+            slices = tuple(slice(indices.start, indices.stop) for indices in box)
+            return _load_pickle(entry.path)[key][slices].to(dtype, copy=True)
+        tensor = torch.empty([len(indices) for indices in box], dtype=entry.dtype)
+        if not tensor.numel():
+            return tensor.to(dtype)
         # safetensors' own reader maps the whole file, which counts against a rank's RSS and its memory limit.
-        tensor = torch.empty(entry.shape, dtype=entry.dtype)
-        with entry.path.open("rb") as stream:
-            stream.seek(entry.offset)
-            if tensor.numel() and stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise _damaged(entry.path, f"it ends inside {key}")
+        unfilled = tensor.view(-1).view(torch.uint8).numpy().data
+        with io.FileIO(entry.path) as stream:  # unbuffered: a buffer would take in other ranks' columns
+            for start, length in _runs(entry.shape, box):
+                stream.seek(entry.offset + start * entry.dtype.itemsize)
+                run, unfilled = unfilled[: length * entry.dtype.itemsize], unfilled[length * entry.dtype.itemsize :]
+                while run.nbytes:
+                    if not (count := stream.readinto(run)):
+                        raise _damaged(entry.path, f"it ends inside {key}")
+                    run = run[count:]
         return tensor.to(dtype)
 
     def digest(self) -> str:
@@ -102,6 +116,19 @@ class WeightFiles:
                     stream.seek(offset)
                     digest.update(stream.read(4096))
         return digest.hexdigest()
+
+
+def _runs(shape: tuple[int, ...], box: Box) -> Iterator[tuple[int, int]]:
+    """The start and length, in elements, of each unbroken stretch that a box takes up in a row-major tensor."""
+    cut_dims = [dim for dim, size in enumerate(shape) if len(box[dim]) < size]
+    if not cut_dims:
+        yield 0, math.prod(shape)
+        return
+    last = cut_dims[-1]
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(last + 1)]
+    for corner in itertools.product(*box[:last], [box[last].start]):
+        start = sum(index * stride for index, stride in zip(corner, strides, strict=True))
+        yield start, len(box[last]) * strides[last]
 
 
 def _index_safetensors(path: Path) -> dict[str, _Entry]:

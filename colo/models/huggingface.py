@@ -88,6 +88,11 @@ class HuggingFace(ModelSource):
             "model.pretrained=false to start from random weights."
         )
 
+    @cached_property
+    def _known_ties(self) -> dict[tuple[str, str], bool]:
+        """Which tied weights the checkpoint holds alike. It travels too, so that no rank reads both whole."""
+        return {}
+
     def _load_config(self) -> Any:
         from transformers import AutoConfig
 
@@ -142,7 +147,9 @@ class HuggingFace(ModelSource):
         shapes_only = self.pretrained and corpus is None and not self._is_local
         paths = self._weight_paths if self.pretrained and not shapes_only else []
         files = WeightFiles(paths) if paths else None
-        built = BuiltTransformer(config, task, corpus, seed, files, self._folder, self.trust_remote_code)
+        built = BuiltTransformer(
+            config, task, corpus, seed, files, self._folder, self.trust_remote_code, self._known_ties
+        )
         if shapes_only:
             built.weights = None
         return built

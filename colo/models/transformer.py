@@ -55,8 +55,9 @@ class BuiltTransformer(BuiltModel):
         files: WeightFiles | None = None,
         folder: Path | None = None,
         trust_remote_code: bool = False,
+        known_ties: dict[tuple[str, str], bool] | None = None,
     ) -> None:
-        self._folder = folder
+        self._folder, self._files = folder, files
         self._blueprint = Blueprint(_auto_class(config, task), _fit(config, task, corpus), trust_remote_code, seed)
         try:
             module = self._blueprint.build()
@@ -65,14 +66,18 @@ class BuiltTransformer(BuiltModel):
         if task.name == "causal_lm" and getattr(module, "loss_type", "") is None:
             # transformers falls back on this anyway, with a warning from every rank.
             module.loss_type = "ForCausalLM"
-        weights = Weights(module, self._blueprint, files, new_head=task.classifies)
+        weights = Weights(module, self._blueprint, files, task.classifies, known_ties)
         super().__init__(module, weights, task, corpus)
         _check_positions(module, corpus)
         self._class = type(module)
         self._config = copy.deepcopy(module.config)
         self._notices += weights.notices
         settings = _without_incidentals(module.config.to_diff_dict())
-        self._fingerprint |= {"config": settings, "checkpoint": files and files.digest()}
+        self._fingerprint |= {"config": settings}
+
+    def fingerprint(self) -> dict[str, Any]:
+        # Only on request, since the digest samples every file, and the ranks have no use for it.
+        return super().fingerprint() | {"checkpoint": self._files.digest() if self._files else None}
 
     def _rebuild(self) -> nn.Module:
         return self._blueprint.build()

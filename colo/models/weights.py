@@ -1,6 +1,7 @@
 """The starting value of each weight of a Hugging Face model: what `from_pretrained` would give, one at a time."""
 
 import copy
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,8 +12,13 @@ import torch
 from torch import Tensor
 
 from colo.errors import ColoError
+from colo.models.boxes import BoxTracer, ReadBox
 from colo.models.files import WeightFiles
 from colo.models.skeleton import Blueprint, Initializer, untie
+from colo.tensor.shard import WeightSource, boxes_of
+from colo.tensor.spec import ShardingSpec
+
+_COMPARED_ELEMENTS = 2**22  # of two tied weights, at a time
 
 
 @dataclass
@@ -31,6 +37,12 @@ class _Recipe:
             converter.add_tensor(self.name, key, pattern, partial(read, key))
         made = converter.convert(self.name, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+    def trace(self, files: WeightFiles, model: Any) -> tuple[dict[str, Tensor], BoxTracer]:
+        """Runs on meta tensors, and reads nothing. The tracer can then read any box of a result."""
+        tracer = BoxTracer()
+        with tracer:
+            return self.run(lambda key: tracer.stored(files.describe(key), partial(files.read, key)), model), tracer
 
 
 def _match_keys(files: WeightFiles, model: Any) -> tuple[list[_Recipe], list[str]]:
@@ -62,18 +74,31 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
-class Weights:
+class Weights(WeightSource):
     """`weights(name)` is a whole fp32 tensor: read from the checkpoint if that has it, and otherwise initialised.
 
-    Making it loads `model`'s buffers, and unties any weights that the checkpoint holds with different values.
+    Making it loads `model`'s buffers, and unties any weights that the checkpoint holds with different values. Finding
+    those means reading them, so the answers are kept in `known_ties`, which the caller may hand to a later build.
     """
 
-    def __init__(self, model: Any, blueprint: Blueprint, files: WeightFiles | None, new_head: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        blueprint: Blueprint,
+        files: WeightFiles | None,
+        new_head: bool,
+        known_ties: dict[tuple[str, str], bool] | None = None,
+    ) -> None:
         self.blueprint, self.files = blueprint, files
         self.notices: list[str] = []
         self._recipes: dict[str, _Recipe] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._box_readers: dict[str, ReadBox | None] = {}
         if files is not None:
-            self._match(model, files, new_head)
+            in_body, resized, unused = self._match(model, files, new_head)
+            self._untie(model, {} if known_ties is None else known_ties)
+            self._load_buffers(model)
+            self._report(model, files.paths[0].parent, in_body, resized, unused)
         self._names = _tied_names(model)
         self._buffers = {name: buffer.clone() for name, buffer in _persistent_buffers(model).items()}
 
@@ -84,8 +109,29 @@ class Weights:
     def __call__(self, name: str) -> Tensor:
         if name in self._buffers:
             return self._buffers[name].clone()
-        stored = next((each for each in self._names[name] if each in self._recipes), None)
+        stored = self._stored_name(name)
         return self._read(stored) if stored else self._initializer(self._names[name][0])
+
+    def read_share(self, name: str, spec: ShardingSpec) -> Tensor:
+        """Reads only the share. A weight that is drawn at random, or converted in an unusual way, is made whole."""
+        stored = None if name in self._buffers else self._stored_name(name)
+        read_box = self._box_readers[stored] if stored else None
+        if not stored or read_box is None or not math.prod(self._shapes[stored]):
+            return super().read_share(name, spec)
+        shape = self._shapes[stored]
+        boxes = boxes_of(spec, shape)
+        share = torch.empty(spec.local_shape(shape))
+        for offsets, slices in boxes:
+            sizes = share[slices].shape
+            values = read_box(tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True)))
+            if len(boxes) == 1:
+                return values.contiguous()
+            share[slices] = values
+        return share
+
+    def _stored_name(self, name: str) -> str | None:
+        """The name under which the checkpoint has this parameter, or one that is tied to it."""
+        return next((each for each in self._names[name] if each in self._recipes), None)
 
     def _read(self, name: str) -> Tensor:
         assert self.files is not None
@@ -93,7 +139,8 @@ class Weights:
         model = self._initializer.model if recipe.converter else None
         return recipe.run(self.files.read, model)[name].contiguous()
 
-    def _match(self, model: Any, files: WeightFiles, new_head: bool) -> None:
+    def _match(self, model: Any, files: WeightFiles, new_head: bool) -> tuple[set[str], list[str], list[str]]:
+        """Finds each weight's recipe. Returns the names of the body's weights, of resized heads and of unused keys."""
         where = files.paths[0].parent
         recipes, unused = _match_keys(files, model)
         wanted = model.state_dict()
@@ -102,14 +149,15 @@ class Weights:
         resized = []
         for recipe in recipes:
             try:
-                described = recipe.run(files.describe, model)
+                described, tracer = recipe.trace(files, model)
             except (RuntimeError, ValueError, KeyError) as error:
                 raise ColoError(f"The checkpoint in {where} cannot make {recipe.name}: {error}") from None
             for name, tensor in described.items():
                 if name not in wanted:
                     unused.append(name)
                 elif tensor.shape == wanted[name].shape:
-                    self._recipes[name] = recipe
+                    self._recipes[name], self._shapes[name] = recipe, tuple(tensor.shape)
+                    self._box_readers[name] = tracer.reader(tensor)
                 elif new_head and name not in in_body:
                     resized.append(name)
                 else:
@@ -117,16 +165,36 @@ class Weights:
                         f"{name} is {list(tensor.shape)} in the checkpoint in {where}, but the config makes it "
                         f"{list(wanted[name].shape)}. Use the checkpoint's own config, or model.pretrained=false."
                     )
+        return in_body, resized, unused
+
+    def _untie(self, model: Any, known_ties: dict[tuple[str, str], bool]) -> None:
         for target, origin in list(model.all_tied_weights_keys.items()):
-            if {target, origin} <= self._recipes.keys() and not torch.equal(self._read(target), self._read(origin)):
+            if not {target, origin} <= self._recipes.keys():
+                continue
+            if (target, origin) not in known_ties:
+                known_ties[target, origin] = self._are_equal(target, origin)
+            if not known_ties[target, origin]:
                 untie(model, target)
                 self.blueprint.untied += (target,)
                 self.notices.append(f"The checkpoint holds {target} and {origin} with different values: not tied.")
-        with torch.no_grad():
-            for name, buffer in _persistent_buffers(model).items():
-                if name in self._recipes:
-                    buffer.copy_(self._read(name))
-        self._report(model, where, in_body, resized, unused)
+
+    def _are_equal(self, one: str, other: str) -> bool:
+        """Compares a few rows at a time, which takes little memory and ends at the first difference."""
+        shape, read_one, read_other = self._shapes[one], self._box_readers[one], self._box_readers[other]
+        if read_one is None or read_other is None or shape != self._shapes[other] or math.prod(shape) <= 1:
+            return torch.equal(self._read(one), self._read(other))
+        rows = max(1, _COMPARED_ELEMENTS // math.prod(shape[1:]))
+        for start in range(0, shape[0], rows):
+            box = (range(start, min(start + rows, shape[0])), *map(range, shape[1:]))
+            if not torch.equal(read_one(box), read_other(box)):
+                return False
+        return True
+
+    @torch.no_grad()
+    def _load_buffers(self, model: Any) -> None:
+        for name, buffer in _persistent_buffers(model).items():
+            if name in self._recipes:
+                buffer.copy_(self._read(name))
 
     def _report(self, model: Any, where: object, in_body: set[str], resized: list[str], unused: list[str]) -> None:
         groups = {names[0]: names for names in _tied_names(model).values()}

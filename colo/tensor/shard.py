@@ -1,8 +1,9 @@
-"""The view of a rank's state that checkpoints read and write."""
+"""A rank's share of a tensor: where its starting value comes from, and the view that checkpoints read and write."""
 
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,18 @@ import torch
 from torch import Tensor
 
 from colo.tensor.spec import ShardingSpec
+
+
+class WeightSource(ABC):
+    """The starting values of a model whose parameters are on meta, by name, on the CPU."""
+
+    @abstractmethod
+    def __call__(self, name: str) -> Tensor:
+        """The whole tensor."""
+
+    def read_share(self, name: str, spec: ShardingSpec) -> Tensor:
+        """This rank's share, which may be a view of the whole. A source that can read less overrides this."""
+        return spec.shard(self(name))
 
 
 @dataclass(frozen=True)
@@ -39,9 +52,14 @@ class LocalShard:
     @property
     def boxes(self) -> list[tuple[tuple[int, ...], tuple[slice, ...]]]:
         """For each block of the whole tensor that is here: where it starts there, and where it is in the shard."""
-        runs = []
-        for dim, size in enumerate(self.shape):
-            ranges = [run for run in self.spec.ranges(dim, size) if run[1] or not size]
-            ends = itertools.accumulate(length for _, length in ranges)
-            runs.append([(start, slice(end - length, end)) for (start, length), end in zip(ranges, ends, strict=True)])
-        return [(tuple(run[0] for run in box), tuple(run[1] for run in box)) for box in itertools.product(*runs)]
+        return boxes_of(self.spec, self.shape)
+
+
+def boxes_of(spec: ShardingSpec, shape: tuple[int, ...]) -> list[tuple[tuple[int, ...], tuple[slice, ...]]]:
+    """`LocalShard.boxes`, for any tensor of this shape and layout."""
+    runs = []
+    for dim, size in enumerate(shape):
+        ranges = [run for run in spec.ranges(dim, size) if run[1] or not size]
+        ends = itertools.accumulate(length for _, length in ranges)
+        runs.append([(start, slice(end - length, end)) for (start, length), end in zip(ranges, ends, strict=True)])
+    return [(tuple(run[0] for run in box), tuple(run[1] for run in box)) for box in itertools.product(*runs)]
