@@ -1,0 +1,3 @@
+from benchmarks.dry_run.command import main
+
+raise SystemExit(main())
