@@ -34,6 +34,13 @@ class Peers:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def gather_on_first(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self.group)
+        return values
+
     def maximum(self, values: list[int]) -> list[int]:
         if self.size == 1:
             return values

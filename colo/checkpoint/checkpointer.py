@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 from colo.checkpoint import folder
 from colo.checkpoint.folder import Checkpoint
 from colo.checkpoint.resume import Identity, nothing_whole
-from colo.checkpoint.shards import Piece, ShardReader, pieces_of, write_pieces
+from colo.checkpoint.shards import Piece, ShardReader, Written, pieces_of, write_metadata, write_pieces
 from colo.errors import ColoError
-from colo.peers import Peers, SharedError
+from colo.peers import Peers
+from colo.tensor import LocalShard
 
 if TYPE_CHECKING:
     from colo.engine import Engine
@@ -93,8 +94,7 @@ class Checkpointer:
             return
         self._saved_step = engine.steps
         content = {"step": engine.steps, "progress": progress, "identity": dataclasses.asdict(self._identity)}
-        state = {f"{_OPTIMIZER}{name}/{key}": shard for (name, key), shard in engine.optimizer_shards().items()}
-        pieces = list(pieces_of({**engine.shards(), **state}))
+        pieces = list(pieces_of(self._shards_to_save()))
         # Offload means that the state does not fit in memory, so a copy of it would not either.
         if background and self._settings.background and engine.setup.offload is None:
             self._thread_peers = self._thread_peers or Peers(own_group=True)
@@ -124,6 +124,19 @@ class Checkpointer:
         if self._thread_peers is not None:
             self._thread_peers.close()
 
+    def _shards_to_save(self) -> dict[str, LocalShard]:
+        """By stored key. A weight that several pipeline stages share is left to the first of them."""
+        engine = self._engine
+        owned = [(name, name, shard) for name, shard in engine.shards().items()]
+        for (name, key), shard in engine.optimizer_shards().items():
+            owned.append((name, f"{_OPTIMIZER}{name}/{key}", shard))
+        shards = {}
+        for name, stored, shard in owned:
+            ranks = shard.spec.mesh.size  # of a stage for a weight, and of the whole mesh for a buffer
+            if ranks == self._peers.size or self._peers.rank // ranks == engine.plan.holders(name)[0]:
+                shards[stored] = shard
+        return shards
+
     def _load(self, checkpoint: Checkpoint) -> None:
         reader = ShardReader(checkpoint.path)
         for name, shard in self._engine.shards().items():
@@ -138,34 +151,47 @@ class Checkpointer:
         self._engine.steps = checkpoint.step
 
     def _write(self, pieces: list[Piece], content: dict[str, Any], peers: Peers) -> None:
+        """Each rank writes its files and sends rank 0 one message about them. Only the outcome comes back."""
         path = folder.checkpoint_path(self._root, content["step"])
-        partial = folder.partial_path(path)
-
-        def failure(error: OSError) -> SharedError:
-            if peers.rank == 0:
-                shutil.rmtree(partial, ignore_errors=True)
-            survivor = f"{self.latest} is whole" if self.latest else "There is no earlier checkpoint"
-            return SharedError(
-                f"The checkpoint of step {content['step']} could not be saved: {error.filename or partial}: "
-                f"{error.strerror}. {survivor}. Free some space or fix the folder, then run again in the same folder."
-            )
-
-        def finish(files: dict[str, dict[str, int]]) -> None:
-            try:
-                self._engine.plan.save(partial / "plan.json")
-                folder.sync(partial / "plan.json")
-                folder.commit(path, content, files | folder.describe_files(partial, [".metadata", "plan.json"]))
-                folder.prune(self._root, content["step"], self._settings.keep)
-            except OSError as error:
-                raise failure(error) from None
-
         peers.on_first(lambda: folder.remove_leftovers(self._root))
+        outcome: Written | str
         try:
-            names = write_pieces(pieces, partial, peers)
+            outcome = write_pieces(pieces, folder.partial_path(path), peers.rank)
         except OSError as error:
-            raise failure(error) from None
-        finally:
-            pieces.clear()
-        described = peers.gather(folder.describe_files(partial, names))
-        peers.on_first(lambda: finish({name: entry for files in described for name, entry in files.items()}))
+            outcome = _describe(error, path)
+        except Exception as error:  # the other ranks must hear of it, or they would wait for this one
+            outcome = f"rank {peers.rank} failed with {error!r}"
+        pieces.clear()
+        outcomes = peers.gather_on_first(outcome)
+        peers.on_first(lambda: self._commit(path, content, outcomes))
         self.latest = path
+
+    def _commit(self, path: Path, content: dict[str, Any], outcomes: list[Written | str]) -> None:
+        """On rank 0. `outcomes` holds what each rank wrote, or why it could not."""
+        partial = folder.partial_path(path)
+        written, files = [], {}
+        for outcome in outcomes:
+            if isinstance(outcome, str):
+                raise self._abandon(partial, content["step"], outcome)
+            written.append(outcome)
+            files.update(outcome.files)
+        try:
+            write_metadata(partial, written)
+            self._engine.plan.save(partial / "plan.json")
+            folder.sync(partial / "plan.json")
+            folder.commit(path, content, files | folder.describe_files(partial, [".metadata", "plan.json"]))
+            folder.prune(self._root, content["step"], self._settings.keep)
+        except OSError as error:
+            raise self._abandon(partial, content["step"], _describe(error, path)) from None
+
+    def _abandon(self, partial: Path, step: int, reason: str) -> ColoError:
+        shutil.rmtree(partial, ignore_errors=True)
+        survivor = f"{self.latest} is whole" if self.latest else "There is no earlier checkpoint"
+        return ColoError(
+            f"The checkpoint of step {step} could not be saved: {reason}. {survivor}. "
+            "Free some space or fix the folder, then run again in the same folder."
+        )
+
+
+def _describe(error: OSError, path: Path) -> str:
+    return f"{error.filename or folder.partial_path(path)}: {error.strerror}"

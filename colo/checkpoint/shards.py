@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,9 +16,11 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
+from colo.checkpoint.division import boxes_to_write
+from colo.checkpoint.folder import describe_files
 from colo.errors import ColoError
-from colo.peers import Peers
 from colo.tensor import LocalShard
 
 _FILE_BYTES = 32 * 2**20
@@ -39,28 +39,61 @@ class Piece:
         return Piece(self.item, lambda: copy)
 
 
+@dataclass(frozen=True)
+class Written:
+    """What one rank has written: its boxes, where each lies, and its files' sizes and checksums."""
+
+    items: list[dcp.WriteItem]
+    results: list[WriteResult]
+    files: dict[str, dict[str, int]]
+
+
 def pieces_of(shards: Mapping[str, LocalShard]) -> Iterator[Piece]:
     """The pieces that this rank has to write. Nothing is read yet."""
-    for key, shard in shards.items():
-        if not shard.primary:
-            continue
-        for chunk, slices in _boxes(shard):
-            data = TensorWriteData(chunk, TensorProperties(dtype=shard.dtype), torch.Size(shard.shape))
-            item = dcp.WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-            yield Piece(item, partial(_read_box, shard, slices))
+    for box in boxes_to_write(shards):
+        shard = shards[box.key]
+        chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
+        data = TensorWriteData(chunk, TensorProperties(dtype=shard.dtype), torch.Size(shard.shape))
+        item = dcp.WriteItem(MetadataIndex(box.key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+        yield Piece(item, partial(_read_box, shard, box.slices))
 
 
-def write_pieces(pieces: list[Piece], folder: Path, peers: Peers) -> list[str]:
-    """Collective. Returns the names of the files that this rank wrote. A failure on one rank raises on all."""
-    writer = _Writer(folder)
-    try:
-        dcp.save(
-            {}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=peers.group, no_dist=peers.size == 1
-        )
-    except dcp.CheckpointException as failure:
-        error = next(iter(failure.failures.values()))[0]
-        raise error from None
-    return writer.files
+def write_pieces(pieces: list[Piece], folder: Path, rank: int) -> Written:
+    """Writes this rank's files, and talks to no other rank.
+
+    `dcp.save` would send the plans to rank 0 and back, and then the whole checkpoint's metadata to every rank.
+    """
+    # Copying ahead would touch CUDA from the background thread.
+    writer, planner = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), _SavePlanner(pieces)
+    (plan,) = writer.prepare_global_plan([writer.prepare_local_plan(dcp.SavePlan([]))])
+    items = [piece.item for piece in pieces]
+    results = []
+    # Many small files, because DCP holds every tensor of a file in memory until it closes that file.
+    for number, in_file in enumerate(_per_file(items)):
+        prefix = f"__{rank}_{number}_"
+        naming = dataclasses.replace(plan.storage_data, prefix=prefix)
+        try:
+            results += writer.write_data(dcp.SavePlan(in_file, naming), planner).wait()
+        except (OSError, RuntimeError) as error:
+            # torch.save reports a failed write as a RuntimeError that says nothing of the disk.
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, OSError):
+                cause = cause.__context__
+            if cause is None:
+                raise
+            raise OSError(cause.errno, cause.strerror, str(folder / f"{prefix}0.distcp")) from None
+    names = sorted({result.storage_data.relative_path for result in results})
+    return Written(items, results, describe_files(folder, names))
+
+
+def write_metadata(folder: Path, written: list[Written]) -> None:
+    """On one rank, once all have written: the index through which DCP finds each box."""
+    _, metadata = create_default_global_save_plan([dcp.SavePlan(each.items) for each in written], False)
+    for key, saved in metadata.state_dict_metadata.items():
+        assert isinstance(saved, dcp.TensorStorageMetadata)
+        if (count := sum(chunk.sizes.numel() for chunk in saved.chunks)) != saved.size.numel():
+            raise ColoError(f"The ranks wrote {count} elements of {key}, of shape {list(saved.size)}. Report this.")
+    dcp.FileSystemWriter(folder).finish(metadata, [each.results for each in written])
 
 
 class ShardReader:
@@ -110,65 +143,8 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         super().__init__()
         self._pieces = {piece.item.index: piece for piece in pieces}
 
-    def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan([piece.item for piece in self._pieces.values()])
-
-    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        # Each pipeline stage that shares a tied weight offers all of it, perhaps split in another way. A stage's
-        # ranks are adjacent, so taking pieces in rank order until the tensor is whole keeps the first stage's.
-        covered: Counter[str] = Counter()
-        plans = []
-        for plan in all_plans:
-            items = []
-            for item in plan.items:
-                assert item.tensor_data is not None
-                if covered[item.index.fqn] < item.tensor_data.size.numel():
-                    covered[item.index.fqn] += _elements(item)
-                    items.append(item)
-            plans.append(dataclasses.replace(plan, items=items))
-        plans, metadata = create_default_global_save_plan(plans)
-        for key, saved in metadata.state_dict_metadata.items():
-            assert isinstance(saved, dcp.TensorStorageMetadata)
-            if covered[key] != saved.size.numel():
-                raise RuntimeError(f"The ranks hold {covered[key]} elements of {key}, of shape {list(saved.size)}.")
-        return plans, metadata
-
-    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        return new_plan
-
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
         return self._pieces[write_item.index].fetch()
-
-
-class _Writer(dcp.FileSystemWriter):
-    """Writes many small files, because DCP holds every tensor of a file in memory until it closes that file."""
-
-    def __init__(self, folder: Path) -> None:
-        # Copying ahead would touch CUDA from the background thread.
-        super().__init__(folder, per_thread_copy_ahead=0)
-        self.files: list[str] = []
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future:
-        results = []
-        for number, items in enumerate(_per_file(plan.items)):
-            prefix = f"{plan.storage_data.prefix}{number}_"
-            part = dataclasses.replace(
-                plan, items=items, storage_data=dataclasses.replace(plan.storage_data, prefix=prefix)
-            )
-            try:
-                results += super().write_data(part, planner).wait()
-            except (OSError, RuntimeError) as error:
-                # torch.save reports a failed write as a RuntimeError that says nothing of the disk.
-                cause: BaseException | None = error
-                while cause is not None and not isinstance(cause, OSError):
-                    cause = cause.__context__
-                if cause is None:
-                    raise
-                raise OSError(cause.errno, cause.strerror, str(Path(self.path, f"{prefix}0.distcp"))) from None
-        self.files = sorted({result.storage_data.relative_path for result in results})
-        done: torch.futures.Future = torch.futures.Future()
-        done.set_result(results)
-        return done
 
 
 def _per_file(items: list[dcp.WriteItem]) -> list[list[dcp.WriteItem]]:
@@ -192,7 +168,3 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
         return self._box
-
-
-# DCP warns of a single process even when told of it. The save may be on a thread, where catch_warnings is unsafe.
-warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized", UserWarning)

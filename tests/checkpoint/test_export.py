@@ -12,9 +12,9 @@ from colo.data import Data
 from colo.errors import ColoError
 from colo.models import HuggingFace, Tiny
 from colo.parallel import DiskOffload, Zero
-from colo.peers import Peers
 from colo.precision import BF16
 from colo.reparam import LoRA, WeightNorm
+from colo.tensor import LocalShard, Mesh, ShardingSpec
 from tests.trainer import jobs
 from tests.trainer.jobs import make_data, make_job, run
 
@@ -67,12 +67,9 @@ def test_the_export_holds_one_tensor_at_a_time(tmp_path):
 def test_a_checkpoint_holds_one_files_shards_at_a_time(tmp_path, monkeypatch):
     counter = Counter()
 
-    class Shard:
-        shape = local_shape = (1000,)
-        dtype, primary, boxes, read = torch.float32, True, (((0,), (slice(0, 1000),)),), counter.tensor
-
+    shard = LocalShard((1000,), torch.float32, ShardingSpec.split(Mesh((1,))), counter.tensor, print)
     monkeypatch.setattr(shards, "_FILE_BYTES", 8000)
-    files = shards.write_pieces(list(shards.pieces_of(dict.fromkeys("abcdef", Shard))), tmp_path, Peers())
+    files = shards.write_pieces(list(shards.pieces_of(dict.fromkeys("abcdef", shard))), tmp_path, 0).files
     assert counter.most_alive == 2 and len(files) == 3
 
 

@@ -139,6 +139,7 @@ def test_a_background_save_is_finished_when_the_next_step_raises(tmp_path, monke
     assert jobs.saved_names(tmp_path) == ["step-000002"]
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_plain_dcp_reads_fp32_weights_under_the_models_own_names(tmp_path):
     run(make_job(tmp_path, make_data(tmp_path), mesh=2, parallel=Zero(), precision=BF16()))
     weights = {name: torch.empty_like(weight) for name, weight in jobs.Net().named_parameters()}
