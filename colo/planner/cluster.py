@@ -17,7 +17,8 @@ from colo.paths import cache_dir
 from colo.planner.measure import measure
 from colo.tensor import Link, Mesh
 
-_PROFILE_VERSION = 1
+# Version 1 may hold, as the link between GPUs, the speed of a copy within the one GPU that was visible.
+_PROFILE_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +81,7 @@ class LocalCluster:
             name="local",
             device=device_type,
             memory_gb=memory / 2**30,
-            devices_per_host=here if on_cpu else torch.cuda.device_count(),
+            devices_per_host=here if on_cpu else _gpus_per_host(),
             inter_host_gb_per_s=min(figures["intra_host_gb_per_s"], 1.25 if on_cpu else 12.5),
             inter_host_latency_us=max(figures["intra_host_latency_us"], 50.0),
             # The rates were measured with warm caches, and with no other rank beside this one.
@@ -88,6 +89,19 @@ class LocalCluster:
             overlap=0.0 if on_cpu else 0.7,
             **figures,  # type: ignore[arg-type]
         )
+
+
+def _gpus_per_host() -> int:
+    """A scheduler may show each rank only its own GPU."""
+    return max(torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def _measured_devices(device_type: str) -> str:
+    """Which GPUs are visible decides the link: some pairs of a host may share NVLink, and others only PCIe."""
+    if device_type != "cuda":
+        return torch.backends.cpu.get_cpu_capability()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(0)} ({visible})"
 
 
 def _host_memory() -> int:
@@ -100,8 +114,7 @@ def _host_memory() -> int:
 
 
 def _measured(device_type: str, threads: int) -> dict[str, float]:
-    device = torch.cuda.get_device_name(0) if device_type == "cuda" else torch.backends.cpu.get_cpu_capability()
-    machine = zlib.crc32(f"{platform.node()} {device} {torch.__version__}".encode())
+    machine = zlib.crc32(f"{platform.node()} {_measured_devices(device_type)} {torch.__version__}".encode())
     path = cache_dir() / "clusters" / f"v{_PROFILE_VERSION}-{device_type}{threads or ''}-{machine:08x}.json"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,9 @@ import torch
 
 from colo import compat
 
+_GPU_LATENCY_US = 10.0
+_UNSEEN_LINK_GB_PER_S = 12.5  # PCIe 3, the slowest link that GPUs of one host are likely to have
+
 
 def measure(device_type: str, threads: int) -> dict[str, float]:
     """Fields of `Cluster`, for a rank with this many threads."""
@@ -21,6 +24,8 @@ def measure(device_type: str, threads: int) -> dict[str, float]:
         return _compute(device_type) | (_loopback() if device_type == "cpu" else _peer_copy())
     finally:
         torch.set_num_threads(before)
+        if device_type == "cuda":
+            torch.cuda.empty_cache()  # under torchrun, some of it lies on another rank's GPU
 
 
 def _seconds(work: Callable[[], Any], device_type: str = "cpu", rounds: int = 9) -> float:
@@ -53,11 +58,16 @@ def _compute(device: str) -> dict[str, float]:
 
     large = torch.ones(2, 1 << (23 if device == "cpu" else 26), device=device)
     fp32 = tflops(torch.float32)
+    if device == "cuda":
+        # A GPU without bf16 trains in fp16, and has its fast 16-bit products only there.
+        half = tflops(torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)
+    else:
+        half = tflops(torch.bfloat16) if compat.cpu_has_bf16() else fp32
     with torch.enable_grad():
         overhead = _seconds(small_calls, device) / 400
     return {
         "tflops_fp32": fp32,
-        "tflops_bf16": tflops(torch.bfloat16) if device == "cuda" or compat.cpu_has_bf16() else fp32,
+        "tflops_bf16": half,
         "memory_gb_per_s": 1.5e-9 * large.nbytes / _seconds(lambda: large[0].add_(large[1]), device),
         "op_overhead_us": overhead * 1e6,
     }
@@ -83,12 +93,15 @@ def _loopback() -> dict[str, float]:
 
 
 def _peer_copy() -> dict[str, float]:
+    if torch.cuda.device_count() < 2:
+        # A copy within one GPU runs at the speed of its memory, which says nothing of any link.
+        return {"intra_host_latency_us": _GPU_LATENCY_US, "intra_host_gb_per_s": _UNSEEN_LINK_GB_PER_S}
     source = torch.ones(1 << 25, device="cuda:0")
-    target = torch.empty_like(source, device=f"cuda:{min(1, torch.cuda.device_count() - 1)}")
+    target = torch.empty_like(source, device="cuda:1")
 
     def copy() -> None:
         target.copy_(source)
         torch.cuda.synchronize(target.device)
 
     seconds = _seconds(copy, "cuda")
-    return {"intra_host_latency_us": 10.0, "intra_host_gb_per_s": 1e-9 * source.nbytes / seconds}
+    return {"intra_host_latency_us": _GPU_LATENCY_US, "intra_host_gb_per_s": 1e-9 * source.nbytes / seconds}
