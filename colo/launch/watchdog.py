@@ -104,7 +104,12 @@ class _Watchdog:
             if self.store.check(keys) or self.done.is_set():
                 break
             time.sleep(_TICK_S)
-        return {rank: json.loads(self.store.get(key)) for rank, key in enumerate(keys) if self.store.check([key])}
+        # Every idle rank asks, so on a large mesh a request for each answer would swamp the store.
+        answered = list(range(self.size))
+        if not self.store.check(keys):
+            answered = [rank for rank in answered if self.store.check([keys[rank]])]
+        answers = self.store.multi_get([keys[rank] for rank in answered])
+        return {rank: json.loads(answer) for rank, answer in zip(answered, answers, strict=True)}
 
     def _answer(self) -> None:
         while self.store.check([f"ask/{self.round}"]):
@@ -113,9 +118,9 @@ class _Watchdog:
 
 
 def _whereabouts(gpu: int | None) -> dict[str, Any]:
-    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])[::-1]
+    stack = _working_stack()
     in_torch = list(itertools.takewhile(lambda frame: frame.filename.startswith(_TORCH), stack))
-    caller = stack[len(in_torch)]
+    caller = stack[min(len(in_torch), len(stack) - 1)]
     waiting = (
         any(Path(frame.filename).stem in ("distributed_c10d", "_functional_collectives") for frame in in_torch)
         or ".wait()" in (stack[0].line or "")  # waiting on a collective's handle leaves no frame of its own
@@ -125,11 +130,33 @@ def _whereabouts(gpu: int | None) -> dict[str, Any]:
     return {"waiting": waiting, "place": place}
 
 
+def _working_stack() -> list[traceback.FrameSummary]:
+    """Where this rank's work stands, innermost frame first.
+
+    For CUDA tensors, autograd runs backward on a thread of its own while the main thread sleeps. That thread has
+    Python frames only while it is in a hook or a custom function, and they then continue the main thread's.
+    """
+    frames = sys._current_frames()
+    stack = list(traceback.extract_stack(frames.pop(threading.main_thread().ident or 0)))
+    if stack[-1].name == "_engine_run_backward":
+        for frame in frames.values():
+            other = traceback.extract_stack(frame)
+            # Every thread that Python starts begins in `threading`. Autograd's are started from C++.
+            if other[0].filename != threading.__file__:
+                stack += other
+                break
+    return stack[::-1]
+
+
 def _collectives_issued() -> int:
-    """By this rank, on every backend of every group. torch has no public count."""
+    """By this rank, on every backend of every group that it is in. gloo counts sends and receives too.
+
+    torch has no public count.
+    """
     count = 0
-    for group in list(dist.distributed_c10d._world.pg_group_ranks):
-        backends: Any = group
-        with contextlib.suppress(RuntimeError):
-            count += sum(backends._get_backend(kind)._get_sequence_number_for_group() for kind in group._device_types)
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    for group in groups:
+        for device in group._device_types:
+            with contextlib.suppress(RuntimeError):  # a backend that keeps no count
+                count += group._get_backend(device)._get_sequence_number_for_group()
     return count
