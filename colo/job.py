@@ -100,7 +100,7 @@ class Ready:
 def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
     """Reads the data, checks the resume and plans, so that mistakes show before ranks start.
 
-    Under torchrun every rank calls this, with `with_plan=False`.
+    Under torchrun one rank calls this for the others, with `with_plan=False`.
     """
     corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
     built = _build_model(job, corpus)

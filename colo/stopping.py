@@ -1,19 +1,48 @@
-"""SIGTERM and Ctrl-C as a request to stop, which all ranks grant at the same point."""
+"""SIGTERM, SIGUSR2 and Ctrl-C as a request to stop, which all ranks grant at the same point."""
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import threading
 import time
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 from colo.peers import Peers
+
+# SIGUSR2 is how submitit has Slurm warn of a time limit or a preemption.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 _POLL_S = 0.25
 _LONGEST_INTERVAL = 50
 # A terminal and a launcher both pass on one Ctrl-C, so a rank may get it twice.
 _ECHO_S = 1.0
+
+
+@contextlib.contextmanager
+def catching_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Sends the signals to `handler`, and afterwards hands a SIGUSR2 on to the handler that it was meant for.
+
+    submitit's own handler requeues the job and exits. That must happen, but only once the job has been saved.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = set()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        received.add(number)
+        handler(number, frame)
+
+    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+        if signal.SIGUSR2 in received and callable(requeue := previous[signal.SIGUSR2]):
+            requeue(signal.SIGUSR2, None)
 
 
 class StopRequest:
@@ -24,17 +53,15 @@ class StopRequest:
         self.signal: int | None = None
         self._peers = peers
         self._received, self._received_at = 0, 0.0
-        self._handlers: dict[int, Any] = {}
+        self._catching = contextlib.ExitStack()
         self._interval, self._calls, self._polled_at = 1, 0, time.monotonic()
 
     def __enter__(self) -> StopRequest:
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)}
+        self._catching.enter_context(catching_stop_signals(self._note))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        self._catching.close()
 
     def poll(self, *, trouble: bool = False) -> bool:
         """Collective. True once any rank has had a signal or `trouble`.

@@ -25,5 +25,6 @@ export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$gpus" --max-restarts=3 \
+    --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR2 \
     --rdzv-backend=c10d --rdzv-endpoint="$first_host:29400" --rdzv-id="$SLURM_JOB_ID" \
     --no-python colo-train mesh="${SLURM_JOB_NUM_NODES}x$gpus" precision=bf16 hydra.run.dir="$run_dir" "$@"

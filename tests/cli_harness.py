@@ -11,6 +11,7 @@ a temporary folder, and can import `tests.*`.
 import atexit
 import contextlib
 import functools
+import importlib.util
 import json
 import os
 import runpy
@@ -126,10 +127,14 @@ def _server():
 
 
 def _serve():
-    import colo.cli.command  # noqa: F401
-    from colo.launch.processes import preload
+    from colo.launch.forking import cuda_has_started, lasting_imports
 
-    preload("wandb", "tests.warm")
+    with lasting_imports():
+        import colo.cli.command  # noqa: F401
+        from colo.launch.processes import preload
+
+    preload(*(["wandb"] if importlib.util.find_spec("wandb") else []), "tests.warm")
+    fresh = cuda_has_started()  # a fork could then not use the GPU
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         request = json.loads(line)
@@ -137,12 +142,12 @@ def _serve():
             # Only a parent can learn an exit code, so each run gets one that does nothing else.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             if (pid := os.fork()) == 0:
-                os._exit(_run(**request))
+                os._exit(_run(**request, fresh=fresh))
             _publish(request["folder"], "returncode", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
             os._exit(0)
 
 
-def _run(args, cwd, env, folder):
+def _run(args, cwd, env, folder, fresh):
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     output = os.open(f"{folder}/output", os.O_WRONLY | os.O_APPEND)
@@ -156,6 +161,9 @@ def _run(args, cwd, env, folder):
         os.environ.update(env)
         os.chdir(cwd)
         sys.argv = [str(ROOT / "train.py"), *args]
+        if fresh:
+            os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [env.get("PYTHONPATH")])])
+            os.execv(sys.executable, [sys.executable, *sys.argv])
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as request:
         code = request.code or 0

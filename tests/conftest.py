@@ -1,9 +1,10 @@
 """Keeps the tests off the network and out of the user's caches and accounts."""
 
-import gc
 import os
 import shutil
 import tempfile
+
+from colo.launch.forking import freeze_until_exit
 
 # Set on import, not in a fixture: libraries read these as they load, and rank servers start before any fixture runs.
 _HOME = tempfile.mkdtemp(prefix="colo-tests-")
@@ -29,4 +30,4 @@ def pytest_unconfigure():
 
 def pytest_collection_finish():
     # Otherwise each full collection walks all that torch and transformers made on import.
-    gc.freeze()
+    freeze_until_exit()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import signal
 import sys
 from typing import NoReturn
+
+from colo.launch.forking import lasting_imports
 
 __all__ = ["main"]
 
@@ -16,11 +17,8 @@ def main() -> NoReturn:
     sys.path.append(os.getcwd())
     try:
         # Imported here, where Ctrl-C is caught, and with the collector off, which takes a third off the time.
-        gc.disable()
-        from colo.cli.command import run
-
-        gc.freeze()
-        gc.enable()
+        with lasting_imports():
+            from colo.cli.command import run
         code = run(sys.argv[1:])
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT

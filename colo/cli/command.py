@@ -7,7 +7,6 @@ import logging
 import os
 import shlex
 import shutil
-import signal
 import sys
 import time
 import traceback
@@ -32,6 +31,7 @@ from colo.launch.host import stay_forkable
 from colo.launch.local import in_child, launch
 from colo.launch.processes import Crashed, Stopped, exit_at_once
 from colo.launch.rank import show_notices
+from colo.stopping import catching_stop_signals
 from colo.sweep import Sweep, finished_summary
 
 logger = logging.getLogger(__name__)
@@ -105,12 +105,12 @@ def _train(hydra: Any, loader: Loader, name: str, args: Namespace) -> int:
         raise ColoError("A sweep cannot run under torchrun. Drop -m and start one torchrun for each job.")
     overrides = [*args.overrides, "hydra.mode=MULTIRUN"]
     task = replace(task, fixed_keys=fixed_keys(args.overrides))
-    signal.signal(signal.SIGTERM, _stop)  # between jobs, so that the table is still printed
-    try:
-        with _writing("hydra.sweep.dir"):
-            hydra.multirun(name, task.run_in_sweep, overrides)
-    finally:
-        succeeded = loader.sweep is not None and task.sweep(loader.sweep.hydra).close()
+    with catching_stop_signals(_stop):  # between jobs, so that the table is still printed
+        try:
+            with _writing("hydra.sweep.dir"):
+                hydra.multirun(name, task.run_in_sweep, overrides)
+        finally:
+            succeeded = loader.sweep is not None and task.sweep(loader.sweep.hydra).close()
     return 0 if succeeded else 1
 
 
@@ -206,7 +206,9 @@ def _writing(key: str) -> Iterator[None]:
 
 
 def _stop(number: int, _: Any) -> None:
-    raise Stopped(number)
+    # A job that a signal has stopped hands that signal on, and has more to say about how it ended.
+    if not isinstance(sys.exception(), Stopped):
+        raise Stopped(number)
 
 
 def _overrides(hydra: Any) -> list[str]:

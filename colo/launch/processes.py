@@ -1,38 +1,42 @@
 """Child processes that live and die together.
 
-Without a GPU they are forked from this process, which has already imported what they need: eight ranks then start in a
-fraction of the time and memory that spawning takes. That is safe because this process computes nothing itself.
+They are forked from this process, which has already imported what they need: eight ranks then start in a fraction of
+the time and memory that spawning takes. That is safe because this process computes nothing itself, and so starts
+neither OpenMP's threads nor CUDA. Should a library start CUDA as it is imported, they are spawned, all at once.
 """
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import gc
 import importlib
 import math
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.resource_tracker
 import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
-import torch
 
 from colo.errors import ColoError
+from colo.launch.forking import cuda_has_started, lasting_imports
+from colo.stopping import STOP_SIGNALS, catching_stop_signals
 
 Abort = Callable[[BaseException], NoReturn]  # ends a child with this error, from any of its threads
+Work = Callable[[int, Abort], Any]
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SHARED_IMPORTS = ("torch._dynamo", "transformers.modeling_utils", "transformers.modeling_layers")
 _PEERS_GRACE_S = 2.0
 _FIRST_GRACE_S = 6.0  # rank 0 has a summary to write and a W&B run to close
@@ -65,14 +69,9 @@ def preload(*more: str) -> None:
 def import_for_children(*modules: str) -> None:
     if _start_method() != "fork":
         return
-    # Imports make millions of objects and no garbage. Collecting them wastes time, and unshares a fork's pages.
-    gc.disable()
-    try:
+    with lasting_imports():
         for name in modules:
             importlib.import_module(name)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def exit_at_once(code: int) -> NoReturn:
@@ -85,28 +84,40 @@ def exit_at_once(code: int) -> NoReturn:
     os._exit(code)
 
 
-def run_in_children(
-    work: Callable[[int, Abort], Any], names: Sequence[str], meanwhile: Callable[[], None] = lambda: None
-) -> Any:
+def run_in_children(work: Work, names: Sequence[str], meanwhile: Callable[[], None] = lambda: None) -> Any:
     """Calls `work(index, abort)` in one process for each name, and returns the first one's result.
 
-    If any fails, ends them all and raises the earliest cause. SIGTERM and Ctrl-C are passed on, and raise `Stopped`.
+    If any fails, ends them all and raises the earliest cause. A signal to stop is passed on, and raises `Stopped`.
     """
-    children = _Children(names)
-    previous = {number: signal.signal(number, children.on_signal) for number in _SIGNALS}
-    try:
-        children.start(work)
-        meanwhile()
-        children.wait(math.inf, until_failure=True)
-        if children.failures:
-            children.wait(_PEERS_GRACE_S)
-            children.kill(range(1, len(names)))
-            children.wait(_FIRST_GRACE_S)
-    finally:
-        children.kill(range(len(names)))
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    return children.outcome()
+    children, method = _Children(names), _start_method()
+    with catching_stop_signals(children.on_signal), _handed_over(work, method) as parcel:
+        try:
+            children.start(parcel, method)
+            meanwhile()
+            children.wait(math.inf, until_failure=True)
+            if children.failures:
+                children.wait(_PEERS_GRACE_S)
+                children.kill(range(1, len(names)))
+                children.wait(_FIRST_GRACE_S)
+        finally:
+            children.kill(range(len(names)))
+        return children.outcome()
+
+
+@contextlib.contextmanager
+def _handed_over(work: Work, method: str) -> Iterator[Work | Path]:
+    """A fork inherits its work. A spawned child finds it in a file.
+
+    Its arguments come through a pipe that it reads only after its imports. Once they overfill that pipe, as a plan
+    does, each start waits for the child's imports, and the ranks start one after another.
+    """
+    if method == "fork":
+        yield work
+        return
+    with tempfile.TemporaryDirectory(prefix="colo-") as folder:
+        path = Path(folder, "work.pickle")
+        path.write_bytes(pickle.dumps(work))
+        yield path
 
 
 class _Children:
@@ -119,10 +130,12 @@ class _Children:
         self.signal_time = math.inf
         self.cut_short = False
 
-    def start(self, work: Callable[[int, Abort], Any]) -> None:
-        context: Any = multiprocessing.get_context(_start_method())
+    def start(self, work: Work | Path, method: str) -> None:
+        context: Any = multiprocessing.get_context(method)
+        if method == "spawn":
+            multiprocessing.resource_tracker.ensure_running()  # now, because starting it unblocks signals
         # A child must not run this process's handlers before it has set its own.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             for index, name in enumerate(self.names):
                 reader, writer = context.Pipe(duplex=False)
@@ -131,7 +144,7 @@ class _Children:
                 writer.close()
                 self.live[index] = process, reader
         finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def on_signal(self, number: int, _: Any) -> None:
         insists = number == signal.SIGINT and time.monotonic() > self.signal_time + 1
@@ -140,7 +153,12 @@ class _Children:
             self.signal, self.signal_time = number, time.monotonic()
         # Never SIGINT: the terminal has sent them one already, and a second means "do not save".
         for process, _reader in list(self.live.values()):
-            process.kill() if insists else process.terminate()
+            if insists:
+                process.kill()
+            elif number != signal.SIGUSR2:
+                process.terminate()
+            elif process.exitcode is None:
+                os.kill(process.pid, number)
 
     def wait(self, seconds: float, until_failure: bool = False) -> None:
         deadline = time.monotonic() + seconds
@@ -193,17 +211,18 @@ class _Children:
         reader.close()
         if index not in self.results and index not in self.failures:
             # Before the trainer has anything to save, the forwarded signal simply ends it.
-            self.cut_short |= self.signal is not None and code == -signal.SIGTERM
+            self.cut_short |= self.signal is not None and -code in (signal.SIGTERM, signal.SIGUSR2)
             self.failures[index] = _Failure(-math.inf, _describe_exit(code))
 
 
-def _child(work: Callable[[int, Abort], Any], index: int, writer: Connection, parent: int) -> None:
+def _child(work: Work | Path, index: int, writer: Connection, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+    signal.signal(signal.SIGUSR2, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    if _start_method() == "fork":
-        atexit._clear()  # they are the parent's
+    if not isinstance(work, Path):
+        atexit._clear()  # a fork's are its parent's
     reporting = threading.Lock()
 
     def leave(report: bytes, code: int) -> NoReturn:
@@ -217,6 +236,10 @@ def _child(work: Callable[[int, Abort], Any], index: int, writer: Connection, pa
         leave(pickle.dumps(_describe_error(error)), 1)
 
     try:
+        if isinstance(work, Path):
+            with lasting_imports():
+                work = pickle.loads(work.read_bytes())
+        assert callable(work)
         # Not the connection's own pickler, which would move tensors to shared memory that ends with this process.
         result = pickle.dumps(work(index, abort))
     except BaseException as error:
@@ -246,5 +269,5 @@ def _describe_exit(code: int) -> str:
 
 
 def _start_method() -> str:
-    # CUDA does not survive a fork, and a library may have touched it on import. Nor do macOS's system libraries.
-    return "fork" if sys.platform == "linux" and torch.cuda.device_count() == 0 else "spawn"
+    # CUDA does not survive a fork, and a library may have started it on import. Nor do macOS's system libraries.
+    return "fork" if sys.platform == "linux" and not cuda_has_started() else "spawn"

@@ -17,8 +17,9 @@ import torch
 import torch.distributed as dist
 
 from colo.errors import ColoError
-from colo.job import Job, get_ready, show_plan
+from colo.job import Job, show_plan
 from colo.launch.host import claim, require_devices, threads_per_rank
+from colo.launch.preparation import NO_LIMIT, get_ready_together
 from colo.launch.processes import exit_at_once
 from colo.launch.rank import run_rank, unless_interrupted
 
@@ -26,7 +27,6 @@ T = TypeVar("T")
 
 _POLL_S = 0.05
 _SHARED_FOLDER_PATIENCE_S = 60.0  # NFS may take that long to show another host's file
-_PREPARATION_LIMIT = timedelta(days=1)  # tokenizing has no natural bound, and torchrun notices a rank that dies
 
 
 def started_by_torchrun() -> bool:
@@ -64,8 +64,7 @@ class World:
         torch.set_num_threads(threads_per_rank(local_ranks))
         with claim(job.run_dir) if self.rank == 0 else contextlib.nullcontext():
             self._require_shared_folder(job)
-            ready = get_ready(job, with_plan=False)
-            self._barrier("ready")
+            ready = get_ready_together(job, self.store, self.rank, self.size)
             if self.rank == 0:
                 on_ready()
             return unless_interrupted(run_rank(ready, self.store, self.timeout_s, self._abort))
@@ -91,7 +90,7 @@ class World:
     def _barrier(self, name: str) -> None:
         if self.store.add(f"{name}/count", 1) == self.size:
             self.store.set(f"{name}/all", "")
-        self.store.wait([f"{name}/all"], _PREPARATION_LIMIT)
+        self.store.wait([f"{name}/all"], NO_LIMIT)
 
     def _abort(self, error: BaseException) -> NoReturn:
         print(f"Error on rank {self.rank}: {error}", file=sys.stderr, flush=True)

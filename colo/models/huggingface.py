@@ -1,6 +1,7 @@
 """Any Hugging Face model, by hub id or folder."""
 
 import logging
+import socket
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -35,6 +36,17 @@ class HuggingFace(ModelSource):
     pretrained: bool = True
     trust_remote_code: bool = False
     config: dict[str, Any] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_host": socket.gethostname()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        host = state.pop("_host", None)
+        # Another host may have a download cache of its own, and must find the files for itself.
+        if "_folder" in state and (host != socket.gethostname() or not state["_folder"].exists()):
+            del state["_folder"]
+            state.pop("_weight_paths", None)
+        vars(self).update(state)
 
     @property
     def _is_local(self) -> bool:

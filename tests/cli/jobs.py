@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -55,6 +56,28 @@ class HangingTiny(Tiny):
         return super().build(*args)
 
 
+def note_reads():
+    """From now on this process lists each data or cache file that it opens, in a file named after its rank."""
+
+    def on_event(event, args):
+        if event == "open" and str(args[0]).endswith((".jsonl", ".values")) and "metrics" not in str(args[0]):
+            mapping = "numpy" in sys._getframe(1).f_code.co_filename
+            with open(f"reads{os.environ['RANK']}", "a") as notes:
+                notes.write("" if mapping else f"{args[0]}\n")
+
+    sys.addaudithook(on_event)
+
+
+def handle_warnings_as_submitit_does():
+    """Its handler requeues the job and exits. This one notes the checkpoints that the requeued job would find."""
+
+    def requeue(number, frame):
+        Path("requeued").write_text(" ".join(path.name for path in Path().glob("**/checkpoints/*")))
+        sys.exit(77)
+
+    signal.signal(signal.SIGUSR2, requeue)
+
+
 def leave_note():
     listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
     note = {"pid": os.getpid(), "threads": torch.get_num_threads(), "listening": listening}
@@ -91,6 +114,12 @@ def command(folder, *more):
     loop = ("train.steps=3", "train.batch_size=4", "train.micro_batches=1", "train.log_every=1", "train.sample=false")
     logger = () if any(arg.startswith("logger") for arg in more) else ("logger=none",)
     return (*model, "data.path=rows.jsonl", "data.val_fraction=0.1", *loop, *logger, *more)
+
+
+def after_calling(function, folder):
+    """An override with which the command's own process calls a function of this module before it starts the job."""
+    (folder / "hooked.py").write_text(f"from tests.cli.jobs import Bigram, {function}\n{function}()\n")
+    return "model._target_=hooked.Bigram"
 
 
 def note(folder, rank):

@@ -116,6 +116,23 @@ def test_a_second_ctrl_c_ends_ranks_that_cannot_save(tmp_path):
         assert_no_orphan(run)
 
 
+@pytest.mark.parametrize(("mesh", "under_submitit"), [(1, True), (2, False), (2, True)])
+def test_sigusr2_saves_and_stops_and_only_then_lets_submitit_requeue(tmp_path, mesh, under_submitit):
+    args = command(tmp_path, f"mesh={mesh}", "model.trouble=crawl", "model.rank=0", "train.steps=999")
+    if under_submitit:
+        args = (*args, jobs.after_calling("handle_warnings_as_submitit_does", tmp_path))
+    with start_cli(*args, "hydra.run.dir=run", cwd=tmp_path) as run:
+        run.wait_until((tmp_path / "troubled").exists)
+        # Slurm may signal every process of the job.
+        (os.killpg if under_submitit else os.kill)(run.pid, signal.SIGUSR2)
+        result = run.wait()
+        assert_no_orphan(run)
+    assert result.returncode == (77 if under_submitit else 128 + signal.SIGUSR2), result.output
+    saved = f"step-{summary(tmp_path / 'run')['steps']:06d}"
+    assert "Stopped by SIGUSR2" in result.output and (tmp_path / "run" / "checkpoints" / saved).is_dir()
+    assert not under_submitit or (tmp_path / "requeued").read_text() == saved
+
+
 def test_two_runs_that_start_together_share_no_port_or_folder(tmp_path):
     args = command(tmp_path, "mesh=2", "model.trouble=wait")
     with start_cli(*args, cwd=tmp_path) as first, start_cli(*args, cwd=tmp_path) as second:

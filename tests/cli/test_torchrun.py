@@ -13,9 +13,12 @@ import torch.distributed as dist
 
 from colo.errors import ColoError
 from colo.launch.torchrun import agree_on_attempt
+from colo.models import Custom
+from colo.tasks import CausalLM
 from tests.cli import jobs
 from tests.cli.jobs import command, losses, summary
 from tests.cli_harness import PATIENCE_S, ROOT, run_cli, start_cli
+from tests.data.helpers import load
 
 
 @pytest.fixture
@@ -28,9 +31,16 @@ def start_hosts(tmp_path):
     shared |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "OMP_NUM_THREADS": 1}
     with contextlib.ExitStack() as runs:
 
-        def start(*commands, **env):
+        def start(*commands, hosts=None, **env):
+            """`hosts` gives each rank's folder. Ranks in different ones have different caches at one path."""
             env |= shared | {"WORLD_SIZE": len(commands)}
-            started = [start_cli(*args, cwd=tmp_path, env=env | {"RANK": rank}) for rank, args in enumerate(commands)]
+            started = []
+            for rank, args in enumerate(commands):
+                own, folder = {"RANK": rank, "GROUP_RANK": rank}, tmp_path
+                if hosts:
+                    folder = hosts[rank]
+                    own |= {"GROUP_RANK": hosts.index(folder), "COLO_CACHE_DIR": "/proc/self/cwd/cache"}
+                started.append(start_cli(*args, cwd=folder, env=env | own))
             return [runs.enter_context(run) for run in started]
 
         yield start
@@ -73,6 +83,49 @@ def test_rank_0s_config_is_the_jobs_and_a_hung_host_is_named(tmp_path, start_hos
     result = first.wait()
     assert result.returncode == 1 and "Timed out after 2 s: rank 1 on " in result.output + second.output
     assert "Rank 1 was given other overrides than rank 0 (model.trouble=hang)" in second.output
+
+
+def test_sigusr2_to_one_rank_saves_and_stops_all(tmp_path, start_hosts):
+    args = command(tmp_path, "mesh=2", "model.trouble=crawl", "train.steps=999", "hydra.run.dir=run")
+    first, second = start_hosts(args, args)
+    second.wait_until((tmp_path / "troubled").exists)
+    second.send_signal(signal.SIGUSR2)
+    assert [run.wait().returncode for run in (first, second)] == [128 + signal.SIGUSR2] * 2, first.output
+    assert (tmp_path / "run" / "checkpoints" / f"step-{summary(tmp_path / 'run')['steps']:06d}").is_dir()
+
+
+def make_hosts(folder, count):
+    hosts = [folder / f"host{number}" for number in range(count)]
+    for host in hosts:
+        host.mkdir()
+        jobs.write_rows(host / "rows.jsonl")
+    return hosts
+
+
+def test_one_rank_reads_the_data_for_each_cache_and_mends_a_damaged_one(tmp_path, start_hosts):
+    first, sharing, apart = make_hosts(tmp_path, 3)
+    (sharing / "cache").symlink_to(first / "cache")
+    load(apart / "rows.jsonl", CausalLM(), Custom(jobs.Bigram), cache_dir=str(apart / "cache" / "data"))
+    (damaged,) = apart.glob("cache/data/*/input_ids.values")
+    whole = damaged.read_bytes()
+    damaged.write_bytes(whole[::-1])
+    hosts = [first, sharing, apart, apart]
+    commands = [command(host, "mesh=4", "train.steps=1", jobs.after_calling("note_reads", host)) for host in hosts]
+    results = [run.wait() for run in start_hosts(*commands, hosts=hosts)]
+    assert [result.returncode for result in results] == [0] * 4, results
+    readers = sorted(path.name for path in tmp_path.glob("host*/reads*") if path.read_text())
+    assert readers in (["reads0", "reads2"], ["reads0", "reads3"])
+    assert damaged.read_bytes() == whole and not list(tmp_path.glob("*/cache/data/.shared-*"))
+
+
+@pytest.mark.parametrize(("host", "message"), [(0, "rows.jsonl, line 41"), (1, "differs from rank 0's")])
+def test_an_error_in_one_hosts_data_reaches_every_rank(tmp_path, start_hosts, host, message):
+    hosts = make_hosts(tmp_path, 2)
+    with open(hosts[host] / "rows.jsonl", "a") as rows:
+        rows.write('{"input_ids": [1, 2]}\n' if host else '{"input_ids": \n')
+    for run in start_hosts(*[command(each, "mesh=2") for each in hosts], hosts=hosts):
+        result = run.wait(60)
+        assert result.returncode == 1 and message in result.output and "Traceback" not in result.output, result.output
 
 
 @pytest.mark.parametrize(("arg", "message"), [("mesh=2x2", "has 4 ranks, but torchrun started 2"), ("-m", "Drop -m")])
