@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -52,6 +52,43 @@ def local_tensor(distributed: Any) -> torch.Tensor:
 def scales_in_kernel(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the optimizer reads ``grad_scale`` and ``found_inf``, as torch's fused ones do."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    module: Any = importlib.import_module("torch.optim.optimizer")
+    everywhere = module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks
+    return bool(everywhere or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Many copies in one launch."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def grouped_mm(x: torch.Tensor, weight: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    return torch._grouped_mm(x, weight, offsets)
+
+
+def mark_static(tensor: torch.Tensor, dims: Sequence[int]) -> None:
+    """Tell the compiler that these sizes will not change."""
+    torch._dynamo.mark_static(tensor, list(dims))
+
+
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """cuDNN rounds fp32 operands to TF32 by default. Matrix products do so only if asked, and then this does too."""
+    cudnn: Any = torch.backends.cudnn
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        yield
+        return
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    # The older switch sets both of the newer ones. torch raises an error if it finds that the three disagree.
+    cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before == ("tf32", "tf32")
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 def cpu_has_bf16() -> bool:

@@ -7,19 +7,23 @@ import gc
 import logging
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from colo import compat
 from colo.errors import ColoError
+from colo.kernels import attention
 from colo.parallel import FSDP, blocks
 from colo.parallel.fsdp import FullyShardedModel
-from colo.parallel.lowering import Runtime
+from colo.parallel.graphs.emit import Runtime
 from colo.parallel.managed import ManagedModel
 from colo.parallel.weight import ShardedModel, Weight
 from colo.pipeline import batches, transport
+from colo.pipeline.dealing import Deal, GlobalBatch, deal
 from colo.pipeline.objective import Objective
 from colo.pipeline.runner import Runner, WholeModel, Work
 from colo.pipeline.timeline import Timeline
@@ -106,13 +110,12 @@ def prepare(
             blocks.recompute(units[path])
     programs = None
     if plan.program and isinstance(sharded, ManagedModel):
-        runtime = Runtime(
-            model, inventory, device, setup.precision.is_native(device.type), sharded.fetch_ahead, sharded.hook.catch_up
-        )
+        narrow_dtype = setup.precision.dtype if setup.precision.is_native(device.type) else None
+        runtime = Runtime(model, inventory, device, narrow_dtype, sharded.fetcher, sharded.operand)
         programs = Programs(model, inventory, plan, setup, runtime)
     updater = Updater([weight for weight in sharded.weights.values() if weight.trainable], optimizer, memory)
     if setup.pipeline and device.type != "cpu":
-        transport.connect(setup.mesh)
+        transport.connect(setup.mesh, device)
     if setup.precision.is_emulated(device.type):
         logger.info("This device has no bf16 instructions: weights are stored in bf16, and multiplied in fp32.")
     if device.type == "cpu":
@@ -138,6 +141,7 @@ class Engine:
         self.model, self.setup, self.plan, self.device = model, setup, plan, device
         self.optimizer = updater.optimizer
         self.steps = 0  # updates so far; with the seed, this fixes the dropout masks
+        self.loss_scale = setup.precision.loss_scale(device)  # None unless the precision needs one
         self.aliases = inventory.aliases
         self.parameter_count = sum(entry.numel for entry in inventory.weights.values())
         self._inventory, self._sharded, self._programs, self._updater = inventory, sharded, programs, updater
@@ -162,7 +166,8 @@ class Engine:
         with self._tuned():
             totals, targets = self._run(batch, training=True)
             loss, square = self._sum([totals.get("loss"), self._updater.squared_norm(self._counted)])
-        self._result = StepResult(loss.float(), square.sqrt().float(), targets)
+        norm = square.sqrt() / self.loss_scale.value if self.loss_scale else square.sqrt()
+        self._result = StepResult(loss.float(), norm.float(), targets)
         return self._result
 
     def update(self) -> None:
@@ -172,7 +177,11 @@ class Engine:
         (loss, norm, _), self._result, limit = self._result, None, self.setup.clip_norm
         with torch.no_grad(), self._tuned():
             divisor = None if limit is None else ((norm + 1e-6) / limit).clamp(min=1.0)
-            self._updater.step(divisor, skip=~(loss + norm).isfinite())
+            skip = ~(loss + norm).isfinite()
+            if self.loss_scale:
+                divisor = self.loss_scale.value if divisor is None else self.loss_scale.value * divisor
+                self.loss_scale.advance(overflowed=skip)
+            self._updater.step(divisor, skip)
             self._state.advance_buffers()
         self.steps += 1
 
@@ -206,7 +215,8 @@ class Engine:
 
     def full_gradients(self) -> Iterator[tuple[str, Tensor | None]]:
         """Between `backward` and `update`: each weight's whole gradient, before clipping."""
-        return self._state.full_gradients()
+        scale = self.loss_scale.value.item() if self.loss_scale else 1.0
+        return ((name, grad if grad is None else grad.div_(scale)) for name, grad in self._state.full_gradients())
 
     def shards(self) -> dict[str, LocalShard]:
         """This rank's share of the weights and saved buffers."""
@@ -218,6 +228,12 @@ class Engine:
     ) -> dict[tuple[str, str], LocalShard]:
         """This rank's optimizer state by weight and key. ``saved`` first makes room for these shapes and dtypes."""
         return self._state.optimizer_shards(self._updater, saved)
+
+    def _own_rows(self, rows: int, training: bool) -> list[range]:
+        """The runs of a global batch that this rank will read, if each of its micro-batches has targets."""
+        dealt = self._deal(np.ones(rows), training)
+        runs = [micro.rows if micro.share else range(0) for micro in dealt.mine]
+        return [self._programs.own_part(run) for run in runs] if self._programs else runs
 
     def timeline(self) -> dict[str, Any] | None:
         """Under a pipeline, the latest step's passes on each rank and its measured bubble."""
@@ -245,7 +261,13 @@ class Engine:
     def _tuned(self) -> Iterator[None]:
         # What the first pass starts, such as a compiler's workers, would inherit its one core for good.
         pins, self._has_run = self._has_run and self.device.type == "cpu", True
-        with pool.in_use(self._pool), on_own_core() if pins else nullcontext():
+        with ExitStack() as stack:
+            stack.enter_context(pool.in_use(self._pool))
+            if pins:
+                stack.enter_context(on_own_core())
+            if self.device.type == "cuda":
+                stack.enter_context(compat.exact_convolutions())
+                stack.enter_context(attention.in_model_code())
             yield
 
     def _make_room(self) -> None:
@@ -253,26 +275,33 @@ class Engine:
         if self._pool:
             self._pool.release_gaps()
 
+    def _deal(self, counts: np.ndarray, training: bool) -> Deal:
+        plan = self.plan
+        exact_count = bool(self.setup.pipeline and training)
+        return deal(counts, plan.data_ranks, world_rank() % plan.data_ranks, plan.micro_batches, exact_count)
+
     def _run(self, batch: Any, training: bool) -> tuple[dict[str, Tensor], int]:
         plan, pipeline = self.plan, self.setup.pipeline
-        self._check_same_batch(batch)
-        dealt, targets = self._objective.deal(batch, plan.data_ranks, plan.micro_batches, bool(pipeline and training))
-        if not targets:
+        if not isinstance(batch, GlobalBatch):
+            self._check_same_batch(batch)
+            batch = self._objective.counted(batch)
+        if not (targets := batch.counts.sum().item()):
             return {}, 0
-        mine = world_rank() % plan.data_ranks
-        stages = self._programs.stages_for(dealt, mine, with_metrics=not training) if self._programs else None
-        if stages is None:
+        dealt = self._deal(batch.counts, training)
+        found = self._programs.stages_for(batch, dealt, with_metrics=not training) if self._programs else None
+        if found is None:
             whole = WholeModel(self._objective, self.device, not training, plan.stage_mesh.size // plan.data_ranks)
-            stages = [{0: whole}] * len(dealt[mine])
-        work = [
-            Work(*micro_batch, derive(self.setup.seed, self.steps, mine, number), stages[number], self.model)
-            for number, micro_batch in enumerate(dealt[mine])
-        ]
+            found = [(batch.take(micro.rows), {0: whole}) for micro in dealt.mine]
+        work = []
+        for number, (micro, (inputs, stages)) in enumerate(zip(dealt.mine, found, strict=True)):
+            seed = derive(self.setup.seed, self.steps, world_rank() % plan.data_ranks, number)
+            work.append(Work(inputs, micro.share, seed, stages, self.model))
         if not training:
             timetable = Timetable.forward_only(plan.positions, plan.stage_count, len(work))
         else:
             timetable = plan.timetable or Timetable.accumulation(len(work))
-        runner = Runner(self._sharded, plan.mesh, timetable, work, self.device)
+        scale = self.loss_scale.value if self.loss_scale else None
+        runner = Runner(self._sharded, plan.mesh, timetable, work, self.device, scale)
         if pipeline and training:
             self._timeline = runner.timeline
         # The caller's generator may be what draws the batches, which must stay the same on all ranks.
@@ -284,7 +313,7 @@ class Engine:
             return
         tensors = [tensor.detach().cpu().reshape(-1) for tensor in batches.tensors_in(batch)]
         digest = zlib.crc32(b"".join(tensor.contiguous().view(torch.uint8).numpy().tobytes() for tensor in tensors))
-        if (Group.world().stack(torch.tensor(digest)) != digest).any():
+        if Group.world().differs(torch.tensor(digest)):
             raise ColoError(
                 "The ranks were given different batches. Pass the whole global batch on every rank, with no "
                 "DistributedSampler: the engine deals out the rows."
@@ -300,5 +329,5 @@ class Engine:
 
     def _sum(self, terms: list[Tensor | None]) -> Tensor:
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
-        mine = torch.stack([zero if term is None else term.to(self.device) for term in terms])
+        mine = torch.stack([zero if term is None else term.to(self.device, non_blocking=True) for term in terms])
         return Group.world().all_reduce([mine]).wait()[0]

@@ -12,33 +12,33 @@ import torch
 from torch import Tensor, nn
 
 from colo.errors import ColoError
-from colo.parallel.lowering import LoweredStage, Runtime
+from colo.parallel.graphs.emit import Runtime
+from colo.parallel.lowering import LoweredStage, Lowering
 from colo.pipeline import batches
-from colo.pipeline.objective import MicroBatch
+from colo.pipeline.dealing import Deal, GlobalBatch
 from colo.pipeline.runner import Stage
 from colo.planner import Plan, plan_file, rewrites
 from colo.planner.graph import CaptureError
 from colo.planner.inventory import Inventory
-from colo.planner.program import Program, positions_of
+from colo.planner.program import Program, positions_of, row_dim, rows_layout, source_layout
 from colo.planner.solver import Request, solve
 from colo.planner.timetable import Timetable
 from colo.process import on_first_rank
 from colo.setup import Setup
-from colo.tensor import Shard
+from colo.tensor import Shard, ShardingSpec
 from colo.tracing import batch_signature, graph_of, model_signature
 
 logger = logging.getLogger(__name__)
 
-# Lowering is for one shape of batch. It is quick; compiling is not, so rare shapes run as they are.
-_LOWERED_SHAPES, _COMPILED_SHAPES = 256, 4
+_LOWERED_SHAPES = 256  # that are kept. Lowering for another is quick.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Stage:
     lowered: LoweredStage
 
-    def __call__(self, batch: Any, received: Sequence[Tensor], seed: int) -> Any:
-        return self.lowered(batches.tensors_in(batch), received, seed)
+    def __call__(self, batch: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
+        return self.lowered(batch, received, seed)
 
     def border(self, outgoing: bool) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
         return self.lowered.outgoing if outgoing else self.lowered.incoming
@@ -54,22 +54,29 @@ class Programs:
         self._chosen: dict[Any, Program] = {}
         self._uncapturable: set[Any] = set()
         self._lower = functools.lru_cache(_LOWERED_SHAPES)(self._lower_anew)
-        self._compiled = 0
+        self._lowerings: dict[tuple[Program, bool], Lowering] = {}
         self.output_names: list[str] = []
 
-    def stages_for(
-        self, dealt: Sequence[Sequence[MicroBatch]], mine: int, with_metrics: bool
-    ) -> list[Mapping[int, Stage]] | None:
-        """Collective: this rank's stages for each of its micro-batches, or None if the model's own forward must run.
+    def own_part(self, rows: range) -> range:
+        """The rows of a micro-batch that this rank loads."""
+        assert self._plan.program
+        mesh = self._plan.program.mesh
+        ((start, length),) = ShardingSpec(mesh, rows_layout(mesh, 0)).ranges(0, len(rows))
+        return rows[start : start + length]
 
-        Every rank looks at every rank's micro-batches, so that all of them capture together.
+    def stages_for(
+        self, batch: GlobalBatch, dealt: Deal, with_metrics: bool
+    ) -> list[tuple[list[Tensor], Mapping[int, Stage]]] | None:
+        """Collective: this rank's inputs and stages for each micro-batch, or None if the model's own forward must run.
+
+        Every rank looks at every size of micro-batch, so that all of them capture together.
         """
         model, measures = model_signature(self._model), with_metrics and self._setup.metrics is not None
         self.output_names = []
         if (model, with_metrics) in self._uncapturable:
             return None
         try:
-            found = [[self._find(model, micro.batch, measures) for micro in row] for row in dealt]
+            found = {size: self._find(model, batch.outline(size), measures) for size in dealt.sizes}
         except CaptureError as reason:
             plan, why = self._plan, f"The model cannot be captured for {'evaluation' if with_metrics else 'this batch'}"
             whole = not any(isinstance(at, Shard) for layout in plan.layouts.values() for at in layout.used)
@@ -78,8 +85,20 @@ class Programs:
             logger.warning("%s: %s. Its own forward runs instead.", why, reason)
             self._uncapturable.add((model, with_metrics))
             return None
-        self.output_names = list(found[0][0][0].graph.outputs)
-        return [self._lower(program, shapes, not with_metrics) for program, shapes in found[mine]]
+        self.output_names = list(found[dealt.sizes[0]][0].graph.outputs)
+        work: list[tuple[list[Tensor], Mapping[int, Stage]]] = []
+        for rows, _ in dealt.mine:
+            program, shapes = found[len(rows)]
+            work.append((self._inputs(program, batch, rows), self._lower(program, shapes, not with_metrics)))
+        return work
+
+    def _inputs(self, program: Program, batch: GlobalBatch, rows: range) -> list[Tensor]:
+        values = program.graph.inputs
+        if [row_dim(value) for value in values] == batch.row_dims:
+            return batches.tensors_in(batch.take(self.own_part(rows)))
+        # The graph holds for one number of rows only, or sees rows in other values than this batch has them in.
+        pairs = zip(values, batches.tensors_in(batch.take(rows)), strict=True)
+        return [ShardingSpec(program.mesh, source_layout(value, program.mesh)).shard(whole) for value, whole in pairs]
 
     def _find(self, model: Any, batch: Any, with_metrics: bool) -> tuple[Program, Any]:
         signature = model, batch_signature(batch), with_metrics
@@ -121,9 +140,9 @@ class Programs:
     def _lower_anew(self, program: Program, shapes: Any, training: bool) -> Mapping[int, _Stage]:
         plan, sizes = self._plan, program.graph.bind(shapes)
         assert sizes is not None
-        self._compiled += training
-        compiles = self._setup.compile and training and self._compiled <= _COMPILED_SHAPES
-        position = plan.mesh.coordinates()[0] if plan.pipeline else 0
-        shared: dict[Any, Any] = {}
-        mine = range(position, plan.stage_count, plan.positions)
-        return {index: _Stage(LoweredStage(program, index, sizes, self._runtime, compiles, shared)) for index in mine}
+        if (program, training) not in self._lowerings:
+            mine = range(plan.mesh.coordinates()[0] if plan.pipeline else 0, plan.stage_count, plan.positions)
+            self._lowerings[program, training] = Lowering(
+                program, mine, self._runtime, self._setup.compile and training
+            )
+        return {index: _Stage(stage) for index, stage in self._lowerings[program, training].stages_at(sizes).items()}

@@ -15,13 +15,13 @@ from colo.pipeline import GPipe, Interleaved, OneFOneB, ZeroBubble
 from colo.pipeline.objective import TARGET_RULES, CountTargets, Metrics
 from colo.pipeline.schedules import Schedule
 from colo.planner import Cluster, LocalCluster
-from colo.precision import BF16, FP32, BF16Master, Precision
+from colo.precision import BF16, FP16, FP32, BF16Master, Precision
 from colo.reparam import LoRA, Reparameterization, SpectralNorm, WeightNorm
 from colo.tensor import Mesh
 
 _BY_NAME: dict[str, dict[str, Any]] = {
     "parallel": {kind.name: kind for kind in (Auto, DDP, FSDP, Zero, TensorParallel)},
-    "precision": {kind.name: kind for kind in (FP32, BF16, BF16Master)},
+    "precision": {kind.name: kind for kind in (FP32, BF16, BF16Master, FP16)},
     "pipeline": {"none": type(None), **{kind.name: kind for kind in (GPipe, OneFOneB, Interleaved, ZeroBubble)}},
     "offload": {"none": type(None), "host": HostOffload, "disk": DiskOffload},
     "reparam": {"none": type(None), "weight_norm": WeightNorm, "spectral_norm": SpectralNorm, "lora": LoRA},

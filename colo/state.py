@@ -9,19 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from colo.errors import ColoError
-from colo.parallel.weight import Weight
+from colo.parallel.weight import ReadShare, Weight
+from colo.parallel.weights.replicas import require_equal_replicas
 from colo.planner.inventory import Inventory, install, tensor_at
 from colo.planner.plan import Plan
 from colo.precision.update import Updater
 from colo.tensor import LocalShard, ShardingSpec
 from colo.tensor.collectives import Group
 from colo.tensor.conversion import gather_full
+from colo.tensor.shard import WeightSource
 
 
 def weight_reader(
     model: nn.Module, inventory: Inventory, source: Callable[[str], Tensor] | None, seed: int, device: torch.device
-) -> Callable[[str], Tensor]:
-    """Collective: move buffers to the device, and return a function that gives any whole weight to this rank alone."""
+) -> ReadShare:
+    """Collective: move buffers to the device, and return a function that this rank alone can read weights with."""
     part_of = {f"{name}.{part}": (name, part) for name, derived in inventory.derived.items() for part in derived.parts}
     entries = {**inventory.weights, **inventory.buffers}
 
@@ -49,7 +51,14 @@ def weight_reader(
                 tensor_at(model, entry.paths[0]).register_hook(functools.partial(_refuse_stale, entry.name))
     for name, entry in inventory.buffers.items():
         install(model, entry, read(name).to(device, copy=True))
-    return lambda name: read(name).float()
+
+    def read_share(name: str, spec: ShardingSpec) -> Tensor:
+        is_from_source = tensor_at(model, entries[name].paths[0]).is_meta and name not in part_of
+        if is_from_source and isinstance(source, WeightSource):
+            return source.read_share(name, spec).float()
+        return spec.shard(read(name)).float()
+
+    return read_share
 
 
 def _refuse_stale(name: str, grad: Tensor) -> None:
@@ -70,6 +79,7 @@ class State:
         self._whole = ShardingSpec.split(plan.mesh)
 
     def full_tensors(self, fold: bool = False) -> Iterator[tuple[str, Tensor]]:
+        require_equal_replicas(self._weights, self._plan)
         self.agree_on_buffers()
         derived = self._inventory.derived if fold else {}
         folded = {f"{name}.{part}" for name, weight in derived.items() for part in weight.parts}
@@ -93,10 +103,14 @@ class State:
             wanted, found = shapes.get(name, "absent"), tuple(given[name].shape) if name in given else "absent"
             if wanted != found:
                 raise ColoError(f"{name} is {wanted} in the model, but {found} in the state dict.")
-        for name, shard in self.shards().items():
+        for name, shard in self._shards().items():
             shard.write(shard.spec.shard(given[name].detach()))
 
     def shards(self) -> dict[str, LocalShard]:
+        require_equal_replicas(self._weights, self._plan)
+        return self._shards()
+
+    def _shards(self) -> dict[str, LocalShard]:
         self.agree_on_buffers()
         buffers = {name: self._buffer(name) for name in self._inventory.saved_buffers}
         shards = {name: weight.shard() for name, weight in self._weights.items()}

@@ -45,7 +45,8 @@ def graph_of(model: nn.Module, inventory: Inventory, setup: Setup, batch: Any, w
             rebuild([given.get(at, leaf) for at, leaf in enumerate(leaves)]), with_metrics
         )
 
-    graph = capture(model, inventory, forward, [leaves[at] for at in places], [dims[at] for at in places])
+    inputs, row_dims = [leaves[at] for at in places], [dims[at] for at in places]
+    graph = capture(model, inventory, forward, inputs, row_dims, autocasts=setup.precision.dtype.itemsize == 2)
     if not (with_metrics or graph.outputs["loss"].requires_grad):
         raise CaptureError("the traced loss has no gradient")
     return rewrites.tidy(graph)

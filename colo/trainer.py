@@ -17,10 +17,12 @@ import torch
 
 from colo.checkpoint.checkpointer import Checkpointer
 from colo.checkpoint.export import export_model
+from colo.data.corpus import Selection
+from colo.data.own_rows import OwnRows
 from colo.engine import StepResult
 from colo.job import Ready
 from colo.peers import Peers, SharedError
-from colo.pipeline.batches import batch_size, take_rows
+from colo.precision.loss_scale import LEAST_SCALE
 from colo.setup import Setup
 from colo.stopping import StopRequest
 from colo.tracking import memory
@@ -64,6 +66,8 @@ class _Run:
         self.progress: dict[str, Any] = {"position": 0, "tokens": 0, "initial_val_loss": None, "wandb": {}}
         if self.resumed is not None:
             self.progress |= self.resumed.manifest["progress"]
+            if self.engine.loss_scale and "loss_scale" in self.progress:
+                self.engine.loss_scale.load_state_dict(self.progress["loss_scale"])
             logger.info("Resuming from %s", self.resumed.path)
         self.meter = Meter(self.engine.peak_flops())
         self.tracker: Tracker | None = None
@@ -108,32 +112,36 @@ class _Run:
             if self.stop.granted:
                 return
             if saving:
-                self.checkpoints.save(dict(self.progress), background=True)
+                self.save(background=True)
             self.meter.restart_clock()
 
-    def batches(self, count: int) -> Iterator[dict[str, torch.Tensor]]:
-        """The next `count` global batches, each made while the one before it trains."""
+    def batches(self, count: int) -> Iterator[OwnRows]:
+        """The next `count` global batches. This rank's rows of each are built while the one before it trains."""
         size, start = self.job.train.batch_size, self.progress["position"]
+
+        def build(index: int) -> OwnRows:
+            return self.own_rows(self.corpus.select_train(start + index * size, size), training=True)
+
         with ThreadPoolExecutor(1, thread_name_prefix="colo-batches") as thread:
             coming = None
             for index in range(count):
-                batch = coming.result() if coming else self.batch_at(start)
+                batch = coming.result() if coming else build(0)
                 if index + 1 < count:
-                    coming = thread.submit(self.batch_at, start + (index + 1) * size)
-                yield batch
+                    coming = thread.submit(build, index + 1)
+                yield batch.count(self.job.task.count_targets)
 
-    def batch_at(self, position: int) -> dict[str, torch.Tensor]:
-        batch = self.corpus.train_batch(position, self.job.train.batch_size)
-        if self.engine.device.type != "cuda":
-            return batch
-        # A copy from pageable memory may wait for the GPU's queue. A new thread starts on GPU 0, whatever its rank.
-        with torch.cuda.device(self.engine.device):
-            return {name: values.pin_memory() for name, values in batch.items()}
+    def own_rows(self, selection: Selection, training: bool) -> OwnRows:
+        return OwnRows(selection, self.engine._own_rows(len(selection.places), training), self.engine.device)
 
-    def record_step(self, step: int, batch: dict[str, torch.Tensor], result: StepResult) -> None:
+    def save(self, background: bool) -> None:
+        if self.engine.loss_scale:
+            self.progress["loss_scale"] = self.engine.loss_scale.state_dict()
+        self.checkpoints.save(dict(self.progress), background=background)
+
+    def record_step(self, step: int, batch: OwnRows, result: StepResult) -> None:
         if not result.targets:
             logger.warning("No row of step %d has a target, so it changes nothing and its loss is given as 0.", step)
-        rows, tokens = self.job.train.batch_size, self.corpus.count_tokens(batch)
+        rows, tokens = self.job.train.batch_size, batch.tokens
         self.progress["position"] += rows
         self.progress["tokens"] += tokens
         flops = tokens * self.flops_per_token(max(tokens // rows, 1))
@@ -145,13 +153,18 @@ class _Run:
         """Checks every unread step and returns the latest. Saves come after this, so none follows a bad step."""
         readings = self.meter.read()
         for step, loss, grad_norm in readings:
-            if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            if math.isfinite(loss) and not math.isfinite(grad_norm) and self.can_lower_loss_scale():
+                logger.info("Step %d overflowed fp16, so its update was skipped and the loss scale halved.", step)
+            elif not (math.isfinite(loss) and math.isfinite(grad_norm)):
                 raise self.diverged(
                     f"Step {step} has a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}, "
                     "so its update was not applied."
                 )
             self.summary |= {"steps": step, "loss": loss}
         return readings[-1]
+
+    def can_lower_loss_scale(self) -> bool:
+        return self.engine.loss_scale is not None and self.engine.loss_scale.value.item() > LEAST_SCALE
 
     def diverged(self, what: str) -> SharedError:
         self.checkpoints.wait()
@@ -171,6 +184,10 @@ class _Run:
             "epoch": self.progress["position"] / self.corpus.train_rows,
             "peak_memory_mib": self.peak_memory_mib(),
         }
+        if self.engine.loss_scale:
+            row["loss_scale"] = self.engine.loss_scale.value.item()
+        if not math.isfinite(reading.grad_norm):
+            del row["grad_norm"]  # of a step that overflowed. JSON has no infinity
         self.timeline = self.engine.timeline()
         if self.timeline is not None:
             row["bubble"] = self.summary["bubble"] = self.timeline["bubble"]
@@ -179,18 +196,15 @@ class _Run:
     def evaluate(self) -> dict[str, float]:
         """Means over all validation targets. Empty if there are none, or if the run is told to stop meanwhile."""
         sums: Counter[str] = Counter()
-        targets, rows_left = 0, self.job.train.eval_rows or self.corpus.val_rows
+        targets = 0
         self.stop.poll_soon()
-        for batch in self.corpus.val_batches(self.job.train.batch_size):
-            rows = min(batch_size(batch), rows_left)
-            result = self.engine.evaluate(take_rows(batch, 0, rows))
+        for selection in self.corpus.select_val(self.job.train.batch_size, self.job.train.eval_rows):
+            result = self.engine.evaluate(self.own_rows(selection, training=False).count(self.job.task.count_targets))
             if result.targets:
                 sums.update({"loss": result.loss * result.targets, **result.metrics})
                 targets += result.targets
             if self.stop.poll():
                 return {}
-            if not (rows_left := rows_left - rows):
-                break
         self.stop.poll_soon()
         means = {f"val_{name}": total / targets for name, total in sums.items()}
         if not math.isfinite(means.get("val_loss", 0)):
@@ -236,7 +250,7 @@ class _Run:
     def finish(self) -> None:
         job, engine, export = self.job, self.engine, self.job.run_dir / "export"
         if engine.steps:
-            self.checkpoints.save(dict(self.progress))
+            self.save(background=False)
         self.checkpoints.close()
         if not self.stop.granted:
             export_model(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -54,9 +55,7 @@ class Split:
     classes: tuple[int, ...] | None = None
 
     def rows(self, places: np.ndarray) -> list[Arrays]:
-        indices = places + self.start
-        if self.scatter:
-            indices = permute(indices, len(self.store), "split")
+        indices = self._indices(places)
         if self.width:
             tokens = self.store.values("input_ids")
             return [{"input_ids": tokens[i * self.width : (i + 1) * self.width]} for i in indices.tolist()]
@@ -65,12 +64,52 @@ class Split:
             return [{**row, "labels": np.array([self.classes[row["labels"][0]]])} for row in rows]
         return rows
 
+    def widest(self, places: np.ndarray) -> set[int]:
+        """Which of these rows, by their number, a batch of them is padded to. No row is read."""
+        if self.width:
+            return set()
+        indices = self._indices(places)
+        return {
+            int(np.argmax(ends[indices] - np.where(indices, ends[indices - 1], 0)))
+            for _, ends in self.store._maps.values()
+        }
+
     def longest(self, name: str) -> int:
         return self.width or self.store.columns[name]["longest"]
 
     def fingerprint(self) -> str:
         digests = {name: column["digest"] for name, column in self.store.columns.items()}
         return digest_of([digests, self.start, self.count, self.width, self.scatter, self.classes])
+
+    def _indices(self, places: np.ndarray) -> np.ndarray:
+        indices = places + self.start
+        return permute(indices, len(self.store), "split") if self.scatter else indices
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows of one global batch, before any is read."""
+
+    corpus: Corpus
+    split: Split
+    places: np.ndarray
+    stream: str  # with a row's position in that stream, this seeds whatever is random about the row
+    position: int
+
+    def batch(self, rows: range | None = None) -> dict[str, Tensor]:
+        """Some of the rows, by default all, just as they are in the whole batch."""
+        numbers = list(range(len(self.places)) if rows is None else rows)
+        count = len(numbers)
+        # The longest rows come along, so that the padding is the whole batch's.
+        numbers += sorted(self._widest.difference(numbers))
+        numbers = numbers or [0]
+        seeds = [f"{self.stream}/{self.position + number}" for number in numbers]
+        batch = self.corpus.task.collate(self.split.rows(self.places[numbers]), self.corpus.encoding, seeds)
+        return {name: values[:count] for name, values in batch.items()}
+
+    @cached_property
+    def _widest(self) -> set[int]:
+        return self.split.widest(self.places)
 
 
 @dataclass(frozen=True)
@@ -105,21 +144,26 @@ class Corpus:
         return max((s.columns[name]["largest"] for s in stores for name in names if name in s.columns), default=0)
 
     def train_batch(self, position: int, size: int) -> dict[str, Tensor]:
+        return self.select_train(position, size).batch()
+
+    def select_train(self, position: int, size: int) -> Selection:
         """Rows [position, position + size) of the endless stream of epochs."""
         epochs, places = np.divmod(np.arange(position, position + size), self.train.count)
         if self.shuffle:
             for epoch in np.unique(epochs).tolist():
                 places[epochs == epoch] = permute(places[epochs == epoch], self.train.count, f"{self.seed}/{epoch}")
-        seeds = [f"{self.seed}/{index}" for index in range(position, position + size)]
-        return self.task.collate(self.train.rows(places), self.encoding, seeds)
+        return Selection(self, self.train, places, str(self.seed), position)
 
     def val_batches(self, size: int) -> Iterator[dict[str, Tensor]]:
-        """Each validation row once, and the same under any seed."""
+        return (selection.batch() for selection in self.select_val(size))
+
+    def select_val(self, size: int, limit: int | None = None) -> Iterator[Selection]:
+        """Each validation row once, or the first ``limit``, and the same under any seed."""
         if self.val is None:
             return
-        for start in range(0, self.val.count, size):
-            places = np.arange(start, min(start + size, self.val.count))
-            yield self.task.collate(self.val.rows(places), self.encoding, [f"val/{place}" for place in places])
+        count = min(self.val.count, limit or self.val.count)
+        for start in range(0, count, size):
+            yield Selection(self, self.val, np.arange(start, min(start + size, count)), "val", start)
 
     def example_batch(self, size: int) -> dict[str, Tensor]:
         """A batch with the keys that all have, at the longest length."""

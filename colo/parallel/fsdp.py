@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from colo import compat
 from colo.errors import ColoError
 from colo.parallel import blocks
-from colo.parallel.weight import Weight
+from colo.parallel.weight import ReadShare, Weight
 from colo.planner.inventory import Entry, Inventory, find_blocks, install, tensor_at
 from colo.planner.plan import Plan
 from colo.precision import Precision
@@ -43,7 +43,7 @@ class FullyShardedModel:
         model: nn.Module,
         inventory: Inventory,
         plan: Plan,
-        read: Callable[[str], Tensor],
+        read: ReadShare,
         precision: Precision,
         device: torch.device,
     ) -> None:
@@ -55,12 +55,17 @@ class FullyShardedModel:
         mixed = precision.dtype is not torch.float32
         policy = MixedPrecisionPolicy(precision.dtype if mixed else None, torch.float32, cast_forward_inputs=False)
         self._units = _units(model, inventory)
-        # A unit at a time, so that a rank never holds more than one whole.
+        specs = {name: ShardingSpec(mesh, plan.layouts[name].stored) for name in self._entries}
+        # A unit at a time, so that a rank never has room for more than one whole. It reads only its own shards.
         for number, (path, entries) in enumerate(self._units.items()):
-            unit = model.get_submodule(path)
+            unit, mine = model.get_submodule(path), []
             for entry in entries:
-                install(model, entry, nn.Parameter(read(entry.name).to(device, copy=True), entry.trainable))
+                mine.append(read(entry.name, specs[entry.name]))
+                install(model, entry, nn.Parameter(torch.empty(entry.shape, device=device), entry.trainable))
             fully_shard(unit, mesh=grid, mp_policy=policy)
+            for entry, shard in zip(entries, mine, strict=True):
+                if shard.numel():
+                    compat.local_tensor(tensor_at(model, entry.paths[0])).copy_(shard)
             unit.register_forward_pre_hook(functools.partial(self._before_gather, number), prepend=True)
             unit.register_forward_pre_hook(functools.partial(self._after_gather, entries))
         self._sharded = {name: tensor_at(model, entry.paths[0]) for name, entry in self._entries.items()}
@@ -69,7 +74,7 @@ class FullyShardedModel:
             name: Weight(
                 name,
                 entry.shape,
-                ShardingSpec(mesh, plan.layouts[name].stored),
+                specs[name],
                 entry.trainable,
                 _ShardStore(self._sharded[name]),
                 Memory(device),
@@ -87,7 +92,7 @@ class FullyShardedModel:
             blocks.substitute_weights(self._model.get_submodule(path), wide, lambda w: rebuildable(w.float(), w.float))
 
     @contextmanager
-    def running(self, training: bool) -> Iterator[None]:
+    def running(self, training: bool, lowered: bool) -> Iterator[None]:
         for parameter in self._sharded.values():
             parameter.grad = None
         yield
@@ -129,15 +134,15 @@ class FullyShardedModel:
 
     def _agree_on_unit(self, number: int) -> None:
         """FSDP2 hangs, or mixes blocks up, when ranks run different ones."""
-        numbers = self._ranks.stack(torch.tensor(number))
-        if (numbers != number).any():
-            path = list(self._units)[int(numbers.min())]
+        highest, negated_lowest = self._ranks.maximum(torch.tensor([number, -number])).tolist()
+        if highest != -negated_lowest:
+            path = list(self._units)[-negated_lowest]
             raise ColoError(f"Only some ranks' batches use {path} here, which parallel=fsdp cannot follow. {_CURE}")
 
     def _agree_on_weights(self, outputs: list[Tensor]) -> None:
         reached, names = _leaves(outputs), list(self._sharded)
-        used = self._ranks.stack(torch.tensor([id(self._gathered.get(name)) in reached for name in names]))
-        if (differs := (used.any(0) != used.all(0)).nonzero()).numel():
+        used = torch.tensor([id(self._gathered.get(name)) in reached for name in names], dtype=torch.uint8)
+        if (differs := self._ranks.differs(used).nonzero()).numel():
             name = names[int(differs[0])]
             raise ColoError(f"Only some ranks' batches use {name}, which parallel=fsdp cannot follow. {_CURE}")
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -13,14 +14,15 @@ from torch import Tensor, nn
 from colo import compat
 from colo.errors import ColoError
 from colo.parallel import blocks
-from colo.parallel.fetch import FetchOnUse
 from colo.parallel.traffic import ManagedWeight, Traffic, in_buckets
-from colo.parallel.weight import Weight
+from colo.parallel.weight import ReadShare, Weight
+from colo.parallel.weights.fetch_on_use import FetchOnUse
+from colo.parallel.weights.fetcher import Fetcher
 from colo.planner.inventory import Inventory, install
 from colo.planner.plan import Plan
 from colo.precision import Precision
 from colo.precision.stores import Memory
-from colo.tensor import ColoParameter, ShardingSpec, groups, use_hooks
+from colo.tensor import ColoParameter, ShardingSpec, groups, hooks, use_hooks
 from colo.tensor.collectives import Group
 from colo.tensor.mesh import world_rank
 from colo.tensor.rebuild import rebuild_for_backward
@@ -32,7 +34,7 @@ class ManagedModel:
         model: nn.Module,
         inventory: Inventory,
         plan: Plan,
-        read: Callable[[str], Tensor],
+        read: ReadShare,
         precision: Precision,
         memory: Memory,
         device: torch.device,
@@ -41,16 +43,22 @@ class ManagedModel:
         self._precision, self._device, self._plan = precision, device, plan
         self._parameters: dict[str, ColoParameter] = {}
         managed: dict[str, ManagedWeight] = {}
+        position = world_rank() // plan.stage_mesh.size
+        specs = {
+            name: ShardingSpec(plan.stage_mesh, plan.layouts[name].stored)
+            for name in inventory.weights
+            if position in plan.holders(name)
+        }
+        memory.reserve(_travelling_bytes(inventory, specs, precision))
         for name, entry in inventory.weights.items():
-            if world_rank() // plan.stage_mesh.size not in plan.holders(name):
+            if name not in specs:
                 install(model, entry, nn.Parameter(torch.empty(entry.shape, device="meta"), entry.trainable))
                 continue
-            layout = plan.layouts[name]
-            spec = ShardingSpec(plan.stage_mesh, layout.stored)
+            layout, spec = plan.layouts[name], specs[name]
             exact = entry.trainable or not inventory.derived
             store = precision.store(spec.local_shape(entry.shape), entry.matrix, exact, memory)
             managed[name] = ManagedWeight(name, entry.shape, spec, entry.trainable, store, memory, layout=layout)
-            managed[name].write(spec.shard(read(name)))
+            managed[name].write(read(name, spec))
             self._parameters[name] = ColoParameter(store.value, spec, entry.shape, entry.trainable, entry.paths)
             install(model, entry, self._parameters[name])
         self.weights: dict[str, Weight] = dict(managed)
@@ -58,9 +66,11 @@ class ManagedModel:
         eager = plan.program is None
         self._traffic = Traffic(list(managed.values()), plan.stage_mesh, device, int(bucket_mb * 2**20), eager)
         by_parameter = {id(self._parameters[name]): weight for name, weight in managed.items()}
-        self.hook = FetchOnUse(by_parameter, self._traffic, device, precision.is_emulated(device.type))
+        self.fetcher = Fetcher(self._traffic, device, precision.is_emulated(device.type))
         # As many as a block has between two of its collectives.
-        self.hook.most_waiting = 4 if plan.split_when_used else 0
+        self.fetcher.most_waiting = 4 if plan.split_when_used else 0
+        self._hook = FetchOnUse(by_parameter, self.fetcher)
+        self._calls_fetcher = False
         gathers = any(weight.layout.gathered_axes for weight in managed.values())
         converts = gathers or memory.offloaded or precision.dtype is not torch.float32
         self._copies = converts or bool(inventory.derived)
@@ -75,14 +85,17 @@ class ManagedModel:
             groups.make_groups(self._sharers(plan.holders(name), seat) for name in plan.layouts for seat in seats)
 
     @contextmanager
-    def running(self, training: bool) -> Iterator[None]:
-        self._traffic.begin()
-        self.hook.begin(training)
+    def running(self, training: bool, lowered: bool) -> Iterator[None]:
+        self._traffic.begin(training)
+        self.fetcher.begin(training)
+        self._hook.begin()
         self._check_parameters()
-        with use_hooks(self.hook) if self._fetches else nullcontext():
+        # A lowered graph needs no hook to find its weights. But the caller's own hooks must see them being used.
+        self._calls_fetcher = lowered and not hooks.any_active()
+        with use_hooks(self._hook) if self._fetches and not self._calls_fetcher else nullcontext():
             yield
         with torch.no_grad():
-            self.hook.prefetcher.finish()
+            self.fetcher.prefetcher.finish()
             if training:
                 self._collect_strays()
             self._traffic.finish(training)
@@ -95,29 +108,29 @@ class ManagedModel:
             stack.enter_context(self._precision.autocast(self._device.type))
             if self._copies and torch.is_grad_enabled():
                 stack.enter_context(rebuild_for_backward())
-            self.hook.in_forward = True
+            self.fetcher.in_forward = True
             yield
-        self.hook.in_forward = False
-        self.hook.check_unchanged()
+        self.fetcher.in_forward = False
+        self._hook.check_unchanged()
 
     def forwards_done(self) -> None:
         self._traffic.forwards_done()
 
     def backward(self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Any] | None = None) -> None:
-        self.hook.deferred = deferred
+        self.fetcher.deferred = deferred
         torch.autograd.backward(outputs, grads)
-        self.hook.catch_up()
-        self.hook.deferred = None
+        self.fetcher.catch_up()
+        self.fetcher.deferred = None
 
     def give_plain_weights(self, compiled: Mapping[str, nn.Module]) -> None:
+        """Hooks cannot follow a compiled block, so its weights are fetched ahead of it."""
         for block in compiled.values() if self._fetches else ():
             paths = [path for path, _ in block.named_parameters(remove_duplicate=False)]
-            blocks.substitute_weights(block, paths, self.fetch_ahead)
+            blocks.substitute_weights(block, paths, self._hook.fetch_ahead)
 
-    def fetch_ahead(self, parameter: Tensor) -> Tensor:
-        """A plain tensor for code that hooks cannot follow, such as a compiled block."""
-        native = torch.is_autocast_enabled(self._device.type)
-        return self.hook.fetch(parameter, parameter.local.dtype if native else torch.float32)  # type: ignore[attr-defined]
+    def operand(self, name: str, hooked: bool = True) -> ManagedWeight | Tensor:
+        """A weight for a lowered graph: itself, or its parameter where hooks are to see how it is used."""
+        return self._parameters[name] if hooked and not self._calls_fetcher else self._managed[name]
 
     def _check_parameters(self) -> None:
         for name, parameter in self._parameters.items():
@@ -153,7 +166,16 @@ class ManagedModel:
     def _sum_across_stages(self) -> None:
         shared = (w for w in self._managed.values() if w.trainable and len(self._plan.holders(w.name)) > 1)
         for holders, bucket in sorted(in_buckets(shared, lambda w: self._plan.holders(w.name)), key=lambda b: b[0]):
-            for weight in bucket:
-                if weight.grad is None:
-                    weight.add_grad(torch.zeros(weight.store.value.shape, device=self._device))
             self._traffic.sum_grads(bucket, Group(self._sharers(holders, world_rank() % self._plan.stage_mesh.size)))
+
+
+def _travelling_bytes(inventory: Inventory, specs: Mapping[str, ShardingSpec], precision: Precision) -> list[int]:
+    """Of each weight as operators read it, and of each gradient."""
+    sizes = []
+    for name, spec in specs.items():
+        entry = inventory.weights[name]
+        count = math.prod(spec.local_shape(entry.shape))
+        sizes.append(count * (precision.dtype.itemsize if entry.matrix else 4))
+        if entry.trainable:
+            sizes.append(count * 4)
+    return sizes

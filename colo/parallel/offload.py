@@ -31,7 +31,7 @@ class HostOffload:
         pass
 
     def open(self, device: torch.device) -> Memory:
-        return _HostMemory(pinned=device.type == "cuda")
+        return _PinnedMemory() if device.type == "cuda" else _HostMemory()
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,45 @@ def _unusable(folder: Path, error: OSError) -> ColoError:
 class _HostMemory(Memory):
     offloaded = True
 
-    def __init__(self, pinned: bool) -> None:
+    def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
-        self._pinned = pinned
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(tuple(shape), dtype=dtype, pin_memory=self._pinned)
 
-    def holds(self, tensor: Tensor) -> bool:
-        return not self._pinned or tensor.is_pinned()
+class _PinnedMemory(_HostMemory):
+    """What travels to and from the GPU lies in one pinned region. Optimizer state never travels, and is not pinned.
+
+    torch's own pinned allocator would round each tensor up to a power of two.
+    """
+
+    def reserve(self, sizes_in_bytes: Sequence[int]) -> None:
+        size = max(sum(map(_aligned, sizes_in_bytes)), 1)
+        # A mapping has its pages to itself, as pinning needs.
+        self._region = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+        self._used = 0
+        whole = torch.frombuffer(self._region, dtype=torch.uint8)
+        runtime = torch.cuda.cudart()
+        if int(runtime.cudaHostRegister(whole.data_ptr(), size, 0)):
+            raise ColoError(
+                f"offload=host cannot pin {size >> 20:,} MiB of this host's memory for each rank. Use more hosts, or "
+                "offload=disk."
+            )
+
+        def unpin(whole: Tensor) -> None:
+            runtime.cudaHostUnregister(whole.data_ptr())
+
+        weakref.finalize(self, unpin, whole).atexit = False
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype, travels: bool = False) -> Tensor:
+        count = math.prod(shape)
+        if not (travels and count):
+            return super().allocate(shape, dtype)
+        tensor = torch.frombuffer(self._region, dtype=dtype, count=count, offset=self._used)
+        self._used += _aligned(tensor.nbytes)
+        return tensor.view(tuple(shape))
+
+
+def _aligned(size: int) -> int:
+    return size + -size % 256
 
 
 class _DiskMemory(Memory):
@@ -92,7 +122,7 @@ class _DiskMemory(Memory):
         self._mapping: mmap.mmap | None = None
         self._places: weakref.WeakKeyDictionary[object, tuple[mmap.mmap, int, int]] = weakref.WeakKeyDictionary()
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype, travels: bool = False) -> Tensor:
         count = math.prod(shape)
         if count == 0:
             return super().allocate(shape, dtype)

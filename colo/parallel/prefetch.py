@@ -1,4 +1,4 @@
-"""Gather weights a bucket ahead, in the order in which the last step used them."""
+"""Gather or upload weights a bucket ahead, in the order in which the last step used them."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Prefetcher:
 
     def get(self, weight: ManagedWeight) -> Tensor:
         """The weight as operators see it, in its stored dtype."""
-        if not weight.layout.gathered_axes:
+        if not self._traffic.must_travel(weight):
             return self._traffic.resident(weight)
         self._seen.append(weight)
         place = self._find(weight)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor
 
 from colo.parallel.weight import Weight
+from colo.parallel.weights.copies import Copier, StreamCopier
+from colo.parallel.weights.votes import Round, Votes
 from colo.planner.layouts import WeightLayout
 from colo.precision.update import squares_of
 from colo.tensor import Mesh, ShardingSpec
@@ -25,40 +29,44 @@ class ManagedWeight(Weight):
     layout: WeightLayout
     unreduced: Tensor | None = None  # this rank's gradient so far, in the shape that operators see
     open_uses: int = 0  # forward uses that backward has yet to reach
+    grad_home: Tensor | None = None  # where an offloaded weight's gradient rests
     used_shape: tuple[int, ...] = field(init=False)
-    _grad_home: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.used_shape = ShardingSpec(self.spec.mesh, value_layout(self.layout.used)).local_shape(self.shape)
-        self.used_numel = torch.Size(self.used_shape).numel()
-        mesh, axes, dim = self.spec.mesh, self.layout.gathered_axes, self.layout.dim
-        cuts = ([(mesh.coordinates(rank)[a], mesh.shape[a]) for a in axes] for rank in mesh.peers(axes))
-        self.split = Split(dim, tuple(cut(self.used_shape[dim], each) for each in cuts) if axes else ())
+        mesh, layout = self.spec.mesh, self.layout
+        self.used_shape = ShardingSpec(mesh, value_layout(layout.used)).local_shape(self.shape)
+        self.used_numel = math.prod(self.used_shape)
+        self.all_reduced_axes = layout.all_reduced_axes(mesh)
+        # How many ranks compute the same share of its gradient.
+        self.copies = math.prod(mesh.shape[axis] for axis in layout.averaged_axes(mesh))
 
-    def add_grad(self, grad: Tensor) -> None:
-        """Take over a piece of the gradient that has the stored shape."""
-        if self.grad is not None:
-            self.grad.add_(grad.to(self.grad.device))
-        elif self.memory.offloaded:
-            if self._grad_home is None:
-                self._grad_home = self.memory.allocate(grad.shape, torch.float32)
-            self.grad = self._grad_home.copy_(grad)
-        else:
-            self.grad = grad
-        self.memory.release(self.grad)
+    @functools.cached_property
+    def split(self) -> Split:
+        """How the weight as it is used is divided at rest."""
+        return _split_at_rest(self.spec.mesh, self.layout.gathered_axes, self.layout.dim, self.used_shape)
+
+
+@functools.cache
+def _split_at_rest(mesh: Mesh, axes: tuple[int, ...], dim: int, shape: tuple[int, ...]) -> Split:
+    ranges = []
+    for rank in mesh.peers(axes, 0):
+        here = mesh.coordinates(rank)
+        ranges.append(cut(shape[dim], [(here[axis], mesh.shape[axis]) for axis in axes]))
+    return Split(dim, tuple(ranges))
 
 
 class Arrival:
     """One bucket of weights on its way. Each is handed out, and can be freed, on its own."""
 
-    def __init__(self, weights: Sequence[ManagedWeight], pending: Pending) -> None:
-        self._weights, self._pending = weights, pending
-        self._tensors: dict[ManagedWeight, Tensor] | None = None
+    def __init__(self, weights: Sequence[ManagedWeight], wait: Callable[[], list[Tensor]]) -> None:
+        self._weights = weights
+        self._wait: Callable[[], list[Tensor]] | None = wait
+        self._tensors: dict[ManagedWeight, Tensor] = {}
 
     @property
     def tensors(self) -> dict[ManagedWeight, Tensor]:
-        if self._tensors is None:
-            self._tensors = dict(zip(self._weights, self._pending.wait(), strict=True))
+        if self._wait is not None:
+            self._tensors, self._wait = dict(zip(self._weights, self._wait(), strict=True)), None
         return self._tensors
 
 
@@ -73,37 +81,45 @@ class Traffic:
     """Starts collectives in the same order on every rank.
 
     A captured graph runs the same code everywhere. Eager code may use different weights on different ranks, so with
-    ``negotiate`` the ranks first swap their wishes, and all serve the union.
+    ``negotiate`` the ranks settle the order by `Votes`.
     """
 
     def __init__(
         self, weights: Sequence[ManagedWeight], mesh: Mesh, device: torch.device, bucket_bytes: int, negotiate: bool
     ) -> None:
         self._weights, self._mesh, self._device, self.bucket_bytes = weights, mesh, device, bucket_bytes
-        self._index = {weight: index for index, weight in enumerate(weights)}
-        self._voters = Group.over(mesh, mesh.active_axes) if negotiate and mesh.size > 1 else None
+        self._numbers = {weight: number for number, weight in enumerate(weights)}
+        self._votes = Votes(Group.over(mesh, mesh.active_axes), len(weights)) if negotiate and mesh.size > 1 else None
+        self._uploads = device.type == "cuda" and any(weight.memory.offloaded for weight in weights)
+        self._copier = StreamCopier(device, bucket_bytes) if self._uploads else Copier()
         self._queue: dict[ManagedWeight, None] = {}
         self._queued_bytes = 0
         self._reductions: list[tuple[list[ManagedWeight], Pending]] = []
         self._last_passes = False
 
-    def begin(self) -> None:
+    def begin(self, training: bool) -> None:
         """Start afresh, whatever a step that failed has left behind."""
         self._last_passes, self._queue, self._queued_bytes, self._reductions = False, {}, 0, []
         for weight in self._weights:
             weight.open_uses, weight.unreduced = 0, None
+        if self._votes:
+            self._votes.begin(training)
 
     def forwards_done(self) -> None:
         self._last_passes = True
 
+    def must_travel(self, weight: ManagedWeight) -> bool:
+        """Whether the weight comes from other ranks or from the host's memory, and so is worth asking for early."""
+        return self._uploads or bool(weight.layout.gathered_axes)
+
     def gather(self, weights: Sequence[ManagedWeight]) -> dict[ManagedWeight, Arrival]:
-        return self._serve(weights, (), busy=True)[0]
+        return self._request(weights, ())
 
     def gradient_added(self, weight: ManagedWeight) -> bool:
         """Note that one more use has added to ``weight.unreduced``. Returns whether that was the step's last."""
         weight.open_uses -= 1
         complete = self._last_passes and weight.open_uses == 0
-        local = not (weight.layout.gathered_axes or weight.layout.summed_axes or weight.memory.offloaded)
+        local = not (weight.layout.gathered_axes or weight.all_reduced_axes or weight.memory.offloaded)
         if complete and local and weight.unreduced is not None and weight.unreduced.is_cpu:
             squares_of(weight.unreduced)  # for the norm, while the gradient is still in cache
         if (complete or weight.layout.streams or weight.memory.offloaded) and weight not in self._queue:
@@ -120,58 +136,40 @@ class Traffic:
                 self._queue[weight] = None
         if self._queue:
             self._flush()
-        while self._voters and self._serve((), (), busy=False)[1]:
-            pass
+        if self._votes:
+            for others in self._votes.closing_rounds():
+                self._serve(others, wanted=())
         self._land()
-        twice = (w for w in self._weights if w.grad is not None and w.layout.gathered_axes and w.layout.summed_axes)
-        for axes, bucket in in_buckets(twice if training else (), lambda weight: weight.layout.summed_axes):
+        self._copier.finish()
+        if not training:
+            return
+        if self._votes:
+            # A replayed script also reduces the weights that no rank used this time. The optimizer must skip those.
+            for weight, has_gradient in zip(self._weights, self._votes.has_gradient, strict=True):
+                if not has_gradient:
+                    weight.grad = None
+        twice = (w for w in self._weights if w.grad is not None and w.layout.gathered_axes and w.all_reduced_axes)
+        for axes, bucket in in_buckets(twice, lambda weight: weight.all_reduced_axes):
             self.sum_grads(bucket, Group.over(self._mesh, axes))
 
     def sum_grads(self, weights: Sequence[ManagedWeight], group: Group) -> None:
-        """All-reduce gradients that already have their stored shape, a bucket at a time."""
+        """All-reduce gradients that already have their stored shape, a bucket at a time. A missing one counts as 0."""
         bucket: list[ManagedWeight] = []
+        grads: list[Tensor] = []
         size = 0
         for weight in weights:
             bucket.append(weight)
+            if weight.grad is None:
+                grads.append(torch.zeros(weight.store.value.shape, device=self._device))
+            else:
+                grads.append(weight.grad.to(self._device, non_blocking=True))
             size += 4 * weight.store.value.numel()
             if size >= self.bucket_bytes or weight is weights[-1]:
-                grads = [w.grad.to(self._device) for w in bucket if w.grad is not None]
                 for member, total in zip(bucket, group.all_reduce(grads).wait(), strict=True):
                     member.grad = None
-                    member.add_grad(total)
-                bucket, size = [], 0
-
-    def _flush(self) -> None:
-        queue, self._queue, self._queued_bytes = list(self._queue), {}, 0
-        self._serve((), queue, busy=True)
-
-    def _serve(
-        self, wanted: Sequence[ManagedWeight], finished: Sequence[ManagedWeight], busy: bool
-    ) -> tuple[dict[ManagedWeight, Arrival], bool]:
-        gathered = wanted
-        if self._voters:
-            gathered, finished, busy = self._vote(self._voters, wanted, finished, busy)
-        arrivals = {}
-        for (axes, _), bucket in in_buckets(gathered, lambda w: (w.layout.gathered_axes, w.store.value.dtype)):
-            parts = [self.resident(weight).contiguous() for weight in bucket]
-            arrival = Arrival(bucket, Group.over(self._mesh, axes).all_gather(parts, [w.split for w in bucket]))
-            arrivals.update(dict.fromkeys(bucket, arrival))
-        for weight in set(gathered).difference(wanted):
-            del arrivals.pop(weight).tensors[weight]
-        if finished:
-            self._reduce(finished)
-        return arrivals, busy
-
-    def _vote(
-        self, voters: Group, wanted: Sequence[ManagedWeight], finished: Sequence[ManagedWeight], busy: bool
-    ) -> tuple[list[ManagedWeight], list[ManagedWeight], bool]:
-        count = len(self._weights)
-        wishes = torch.zeros(2 * count + 1, dtype=torch.bool)
-        marks = [self._index[w] for w in wanted] + [count + self._index[w] for w in finished] + [2 * count] * busy
-        wishes[marks] = True
-        union = voters.all_reduce([wishes]).wait()[0].nonzero().view(-1).tolist()
-        gathers = [self._weights[mark] for mark in union if mark < count]
-        return gathers, [self._weights[mark - count] for mark in union if count <= mark < 2 * count], bool(union)
+                    self._add_grad(member, total)
+                bucket, grads, size = [], [], 0
+        self._copier.finish()
 
     def resident(self, weight: ManagedWeight) -> Tensor:
         """This rank's shard, on the computing device."""
@@ -180,6 +178,47 @@ class Traffic:
             value = value.to(self._device, non_blocking=True, copy=True)
             weight.memory.release(weight.store.value)
         return value
+
+    def _flush(self) -> None:
+        queue, self._queue, self._queued_bytes = list(self._queue), {}, 0
+        self._request((), queue)
+
+    def _request(
+        self, wanted: Sequence[ManagedWeight], finished: Sequence[ManagedWeight]
+    ) -> dict[ManagedWeight, Arrival]:
+        gathers = sorted(self._numbers[weight] for weight in wanted)
+        reductions = sorted(self._numbers[weight] for weight in finished)
+        request = Round(tuple(gathers), tuple(reductions))
+        arrivals = {}
+        for agreed in self._votes.rounds_for(request) if self._votes else [request]:
+            arrivals.update(self._serve(agreed, [weight for weight in wanted if weight not in arrivals]))
+        return arrivals
+
+    def _serve(self, agreed: Round, wanted: Sequence[ManagedWeight]) -> dict[ManagedWeight, Arrival]:
+        """Start a round's collectives. Of the weights that it gathers, only the ``wanted`` are kept."""
+        gathered = [self._weights[number] for number in agreed.gathers]
+        arrivals = {}
+        for (axes, _), bucket in in_buckets(gathered, lambda w: (w.layout.gathered_axes, w.store.value.dtype)):
+            arrivals.update(dict.fromkeys(bucket, self._start_gather(bucket, axes)))
+        for weight in gathered:
+            if weight not in wanted:
+                del arrivals.pop(weight).tensors[weight]
+        if agreed.reductions:
+            self._reduce([self._weights[number] for number in agreed.reductions])
+        return arrivals
+
+    def _start_gather(self, bucket: Sequence[ManagedWeight], axes: tuple[int, ...]) -> Arrival:
+        with self._copier.uploading():
+            parts = [self.resident(weight).contiguous() for weight in bucket]
+            if axes:
+                return Arrival(bucket, Group.over(self._mesh, axes).all_gather(parts, [w.split for w in bucket]).wait)
+        wait_for_upload = self._copier.uploaded()
+
+        def wait() -> list[Tensor]:
+            wait_for_upload()
+            return parts
+
+        return Arrival(bucket, wait)
 
     def _reduce(self, weights: Sequence[ManagedWeight]) -> None:
         # One round is in flight at a time, which bounds the memory that it holds.
@@ -195,14 +234,31 @@ class Traffic:
         if weight in self._queue:
             del self._queue[weight]
             self._queued_bytes -= 4 * weight.used_numel
-        return torch.zeros(weight.used_shape, device=self._device) if grad is None else grad
+        if grad is None:
+            return torch.zeros(weight.used_shape, device=self._device)
+        if self._votes:
+            self._votes.has_gradient[self._numbers[weight]] = True
+        return grad if weight.copies == 1 else grad.div_(weight.copies)
 
     def _land(self) -> None:
         while self._reductions:
             bucket, pending = self._reductions.pop(0)
             for weight, grad in zip(bucket, pending.wait(), strict=True):
-                weight.add_grad(grad)
+                self._add_grad(weight, grad)
+
+    def _add_grad(self, weight: ManagedWeight, grad: Tensor) -> None:
+        """Take over a piece of the gradient that has the stored shape."""
+        if weight.memory.offloaded:
+            if weight.grad_home is None:
+                weight.grad_home = weight.memory.allocate(grad.shape, torch.float32, travels=True)
+            self._copier.download(grad, weight.grad_home, accumulate=weight.grad is not None)
+            weight.grad = weight.grad_home
+            weight.memory.release(weight.grad)
+        elif weight.grad is None:
+            weight.grad = grad
+        else:
+            weight.grad.add_(grad)
 
 
 def _first_reduction(weight: ManagedWeight) -> tuple[bool, tuple[int, ...]]:
-    return bool(weight.layout.gathered_axes), weight.layout.gathered_axes or weight.layout.summed_axes
+    return bool(weight.layout.gathered_axes), weight.layout.gathered_axes or weight.all_reduced_axes

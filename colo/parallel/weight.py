@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from colo.precision.stores import Memory, Store
 from colo.tensor import LocalShard, ShardingSpec
+
+ReadShare = Callable[[str, ShardingSpec], Tensor]  # this rank's share of a weight's starting value, in fp32
 
 
 @dataclass(eq=False)
@@ -58,8 +61,11 @@ class ShardedModel(Protocol):
 
     weights: dict[str, Weight]
 
-    def running(self, training: bool) -> AbstractContextManager[Any]:
-        """Around all passes of a step. When it ends, every `Weight.grad` is reduced over the mesh."""
+    def running(self, training: bool, lowered: bool) -> AbstractContextManager[Any]:
+        """Around all passes of a step, which are a plan's graphs if ``lowered``, and else the model's own forward.
+
+        When it ends, every `Weight.grad` is reduced over the mesh.
+        """
 
     def forward_pass(self) -> AbstractContextManager[Any]:
         """Around one forward pass."""

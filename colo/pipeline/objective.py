@@ -1,26 +1,22 @@
-"""What is computed from a batch: the loss, any metrics, and the weight of each micro-batch."""
+"""What is computed from a batch: the loss, any metrics, and the weight of each row."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from colo.errors import ColoError
 from colo.pipeline import batches
+from colo.pipeline.dealing import WholeBatch
 
 CountTargets: TypeAlias = Callable[[Any], Tensor]
 Metrics: TypeAlias = Callable[[Any, Any], Mapping[str, Tensor]]
 TARGET_RULES = ("rows", "labels", "next_token")
 _IGNORED = -100
-
-
-class MicroBatch(NamedTuple):
-    batch: Any
-    share: float  # of the global batch's targets; 0 for a filler
 
 
 @dataclass(frozen=True)
@@ -42,25 +38,12 @@ class Objective:
         extra = self.metrics(output, batch) if with_metrics and self.metrics else {}
         return {"loss": loss.float().reshape(()), **{name: value.float() for name, value in extra.items()}}
 
-    def deal(self, batch: Any, data_ranks: int, count: int, exact_count: bool) -> tuple[list[list[MicroBatch]], int]:
-        """Each data rank's micro-batches, and the number of targets in all. Rows need not divide."""
-        counts = self._count(batch).tolist()
+    def counted(self, batch: Any) -> WholeBatch:
+        """The batch with each row's number of targets."""
+        counts = self._count(batch).detach().cpu().numpy()
         if len(counts) != (rows := batches.batch_size(batch, self.dims)):
             raise ColoError(f"`targets` gave {len(counts)} counts for {rows} rows. It must give one for each row.")
-        if not (total := sum(counts)):
-            return [], 0
-        # A mean over no targets is NaN. Ranks must still keep in step, so they run real rows at weight zero:
-        # two, since batch norm refuses one.
-        real = max(0, min(next(row for row, targets in enumerate(counts) if targets), rows - 2))
-        filler = MicroBatch(batches.take_rows(batch, real, real + 2, self.dims), 0.0)
-        count = count if exact_count else min(count, -(-rows // data_ranks))
-
-        def micro_batch(rows: range) -> MicroBatch:
-            share = sum(counts[rows.start : rows.stop]) / total
-            return MicroBatch(batches.take_rows(batch, rows.start, rows.stop, self.dims), share) if share else filler
-
-        by_rank = batches.even_runs(range(rows), data_ranks)
-        return [[micro_batch(part) for part in batches.even_runs(mine, count)] for mine in by_rank], total
+        return WholeBatch(batch, counts, self.dims)
 
     def _count(self, batch: Any) -> Tensor:
         if callable(self.targets):
@@ -72,7 +55,8 @@ class Objective:
             return torch.ones(rows, dtype=torch.long)
         row_dim = (self.dims or {}).get("labels") or 0
         kept = labels.movedim(row_dim, 0).ne(_IGNORED).reshape(rows, -1)
-        every, shifted = kept.sum(1), kept[:, 1:].sum(1)
+        every = kept.sum(1, dtype=torch.int32).long()
+        shifted = every - kept[:, :1].sum(1)
         rule = self.targets or ("labels" if labels.ndim != 2 else _rule_of(self.model))
         if rule is None and not torch.equal(every * shifted.sum(), shifted * every.sum()):
             raise ColoError(

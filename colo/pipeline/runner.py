@@ -15,8 +15,8 @@ from colo.parallel.weight import ShardedModel
 from colo.pipeline import batches
 from colo.pipeline.objective import Objective
 from colo.pipeline.timeline import Timeline
-from colo.pipeline.transport import Message, Transport, message_from
-from colo.planner.timetable import Action, Timetable
+from colo.pipeline.transport import Transport
+from colo.planner.timetable import Action, Message, Timetable
 from colo.tensor import Mesh
 from colo.tensor.seeds import reseed
 
@@ -50,7 +50,7 @@ class WholeModel:
 class Work(NamedTuple):
     """One micro-batch, with this rank's stages for it."""
 
-    batch: Any
+    batch: Any  # on the host
     share: float
     seed: int
     stages: Mapping[int, Stage]
@@ -68,9 +68,15 @@ class Runner:
     """One step or one evaluation."""
 
     def __init__(
-        self, model: ShardedModel, mesh: Mesh, timetable: Timetable, work: Sequence[Work], device: torch.device
+        self,
+        model: ShardedModel,
+        mesh: Mesh,
+        timetable: Timetable,
+        work: Sequence[Work],
+        device: torch.device,
+        loss_scale: Tensor | None = None,
     ) -> None:
-        self._model, self._work, self._device = model, work, device
+        self._model, self._work, self._device, self._loss_scale = model, work, device, loss_scale
         self._last = timetable.stages - 1
         self._actions = timetable.rows[mesh.coordinates()[0] if self._last else 0]
         self._transport = Transport(mesh, timetable, device, self._buffers)
@@ -81,9 +87,12 @@ class Runner:
     def run(self, training: bool) -> dict[str, Tensor]:
         """This rank's share of the mean loss and of each metric's sum; nothing, unless it holds the last stage."""
         last_forward = max(at for at, action in enumerate(self._actions) if action.kind == "F")
-        with torch.set_grad_enabled(training), self._model.running(training):
+        lowered = not isinstance(self._work[0].stages.get(0), WholeModel)
+        with torch.set_grad_enabled(training), self._model.running(training, lowered):
+            self._transport.start_transfers(0)
             for at, action in enumerate(self._actions):
                 {"F": self._forward, "W": self._weight_gradients}.get(action.kind, self._backward)(action)
+                self._transport.start_transfers(at + 1)
                 if at == last_forward:
                     self._model.forwards_done()
             self._transport.settle()
@@ -93,14 +102,14 @@ class Runner:
         _, index, number = action
         work = self._work[number]
         stage = work.stages[index]
-        received = self._transport.receive((True, index, number)) if index else []
+        received = self._transport.receive(Message(True, index, number)) if index else []
         for tensor, (_, _, has_grad) in zip(received, stage.border(outgoing=False), strict=True):
             tensor.requires_grad_(has_grad and torch.is_grad_enabled())
         buffers = nullcontext() if work.share else spare_buffers(work.model)
         with self.timeline.span(action), buffers, self._model.forward_pass():
-            result = stage(batches.to_device(work.batch, self._device), received, work.seed)
+            result = stage(self._uploaded(work.batch), received, work.seed)
         if index < self._last:
-            self._transport.send(message_from(action), result)
+            self._transport.send(action.message, result)
             outputs = [t for t, (_, _, has_grad) in zip(result, stage.border(outgoing=True), strict=True) if has_grad]
         else:
             outputs = [result["loss"]]
@@ -114,10 +123,12 @@ class Runner:
         kind, index, number = action
         state = self._in_flight[index, number] if kind == "I" else self._in_flight.pop((index, number))
         if index < self._last:
-            grads = self._transport.receive((False, index, number))
-            self._transport.settle((True, index + 1, number))
+            grads = self._transport.receive(Message(False, index, number))
+            self._transport.settle(Message(True, index + 1, number))
         else:
             grads = [torch.full_like(state.outputs[0], self._work[number].share)]
+            if self._loss_scale is not None:
+                grads[0] *= self._loss_scale
         pairs = [(output, grad) for output, grad in zip(state.outputs, grads, strict=True) if output.requires_grad]
         with self.timeline.span(action):
             if pairs:
@@ -125,7 +136,7 @@ class Runner:
                 self._model.backward([output for output, _ in pairs], [grad for _, grad in pairs], deferred)
         if index:
             grads = [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in state.received]
-            self._transport.send(message_from(action), grads)
+            self._transport.send(action.message, grads)
         state.received, state.outputs = [], []
 
     def _weight_gradients(self, action: Action) -> None:
@@ -134,8 +145,20 @@ class Runner:
             while deferred:
                 deferred.pop(0)()
 
+    def _uploaded(self, batch: Any) -> Any:
+        if self._device.type == "cuda":
+            # A copy from pageable memory may wait for the GPU's queue.
+            leaves, _, rebuild = batches.flatten(batch)
+            batch = rebuild([_pinned(leaf) for leaf in leaves])
+        return batches.to_device(batch, self._device)
+
     def _buffers(self, message: Message) -> list[Tensor]:
         forward, index, number = message
         border = self._work[number].stages[index].border(outgoing=not forward)
         wanted = [(shape, dtype) for shape, dtype, has_grad in border if forward or has_grad]
         return [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in wanted]
+
+
+def _pinned(leaf: Any) -> Any:
+    can_pin = isinstance(leaf, Tensor) and leaf.is_cpu and leaf.layout is torch.strided
+    return leaf.contiguous().pin_memory() if can_pin else leaf

@@ -34,7 +34,9 @@ def made_by(value: Any, *targets: str) -> Operator | None:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, keeps_widening: bool = False) -> None:
+        """A trace is all fp32, so its casts to fp32 are dropped. Under autocast they matter: ``keeps_widening``."""
+        self._keeps_widening = keeps_widening
         self.operators: list[Operator] = []
         self.module, self.block, self.autocasts = "", "", True
         self._widened: set[Value] = set()  # weights that the model casts to fp32, as routers do
@@ -143,6 +145,8 @@ class Builder:
         if name in _CASTS:
             if x.kind == "weight" and like.dtype is torch.float32:
                 self._widened.add(x)
+            elif self._keeps_widening and x.producer and x.dtype is like.dtype is torch.float32:
+                return self.emit("colo.widen", x.shape, x.dtype, x=x)
             return self.cast(x, like.dtype)
         if name in _RESHAPES and like.dtype == x.dtype:
             return self.reshape(x, like.shape)

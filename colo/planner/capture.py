@@ -28,15 +28,23 @@ _Symbols = list[dict[int, Any]]  # for each input, the symbol of each dim that m
 
 
 def capture(
-    model: nn.Module, inventory: Inventory, forward: Forward, inputs: Sequence[Tensor], row_dims: Sequence[int | None]
+    model: nn.Module,
+    inventory: Inventory,
+    forward: Forward,
+    inputs: Sequence[Tensor],
+    row_dims: Sequence[int | None],
+    autocasts: bool = False,
 ) -> Graph:
-    """The graph of ``forward(inputs)``, which calls ``model``. No weight is read, copied or allocated."""
+    """The graph of ``forward(inputs)``, which calls ``model``. No weight is read, copied or allocated.
+
+    If it ``autocasts`` when it runs, the graph keeps the places where the model asks for fp32.
+    """
     _refuse_backward_hooks(model)
     failure = CaptureError()
     # Fewer sizes are left free at each try. The graph's guards then say when a batch needs another capture.
     for freedom in ("all", "rows", "none"):
         try:
-            return _export(model, inventory, forward, *_examples(inputs, row_dims, freedom))
+            return _export(model, inventory, forward, *_examples(inputs, row_dims, freedom), autocasts)
         except ColoError:
             raise
         except Exception as error:
@@ -93,10 +101,18 @@ class _Root(nn.Module):
         return tuple(results.values())
 
 
-def _export(model: nn.Module, inventory: Inventory, forward: Forward, inputs: list[Tensor], symbols: _Symbols) -> Graph:
+def _export(
+    model: nn.Module, inventory: Inventory, forward: Forward, inputs: list[Tensor], symbols: _Symbols, autocasts: bool
+) -> Graph:
     names: list[str] = []
     dynamic = (tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in symbols),)
-    with swapped(model, _stand_ins(model, inventory)), _quiet(), compat.without_stack_traces(), torch.enable_grad():
+    with (
+        swapped(model, _stand_ins(model, inventory)),
+        _idle_autocast() if autocasts else contextlib.nullcontext(),
+        _quiet(),
+        compat.without_stack_traces(),
+        torch.enable_grad(),
+    ):
         program = torch.export.export(
             _Root(model, forward, symbols, names), tuple(inputs), dynamic_shapes=dynamic, strict=False
         )
@@ -111,7 +127,7 @@ def _export(model: nn.Module, inventory: Inventory, forward: Forward, inputs: li
                 if not size.is_Symbol:
                     raise RuntimeError(f"the model ties the size of an input to {size}")
                 example[renames.setdefault(size, symbol)] = tensor.shape[dim]
-    importer = Importer(renames, set(find_blocks(model)))
+    importer = Importer(renames, set(find_blocks(model)), autocasts)
     sources, constants = _sources(program, inventory, importer)
     # Export makes a detached constant of a weight that the model reaches through a plain list or dict.
     if any(compat.same_storage(constant, weight) for constant in constants.values() for weight in model.parameters()):
@@ -201,6 +217,21 @@ class _NoTensorHooks(torch.overrides.TorchFunctionMode):
         if function == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _idle_autocast() -> Iterator[None]:
+    """Autocast to fp32, which changes no value. Many models turn autocast off for a region only if they find it on."""
+    before = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")}
+    for kind in before:
+        torch.set_autocast_enabled(kind, True)
+        torch.set_autocast_dtype(kind, torch.float32)
+    try:
+        yield
+    finally:
+        for kind, (enabled, dtype) in before.items():
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
 
 
 @contextlib.contextmanager

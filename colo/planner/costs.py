@@ -167,7 +167,8 @@ class Pricing:
             size *= self.mesh.shape[axis]
             gathers.append(self._bucketed(Move.ALL_GATHER, axis, size * itemsize, False))
             scatters += [self._bucketed(Move.REDUCE_SCATTER, axis, size * 4, True)] * trains
-        sums = [self._bucketed(Move.ALL_REDUCE, axis, stored * 4, True) for axis in layout.summed_axes] * trains
+        replicated = layout.all_reduced_axes(self.mesh) if trains else ()
+        sums = [self._bucketed(Move.ALL_REDUCE, axis, stored * 4, True) for axis in replicated]
         again = [transfer._replace(backward=True) for transfer in gathers] * (not self.forward_only)
         each_time = (gathers + again + scatters) * uses if layout.streams else []
         once = sums + (gathers + scatters if layout.kept else [])

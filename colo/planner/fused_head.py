@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from colo.tensor import pool
+from colo.kernels.products import add_product, wide_product
 from colo.tensor.collectives import Group
 
 if TYPE_CHECKING:
     from colo.planner.kernels import Window
+
+# A softmax over many classes is below fp16's normal range, so its slopes are kept this many times larger.
+_FP16_BOOST = 2.0**14
 
 
 def chunk_rows(rows: int, classes: int, on_cpu: bool) -> int:
@@ -29,9 +32,13 @@ def linear_cross_entropy(
     ignored: int,
     window: Window | None = None,
     group: Group | None = None,
+    values: Tensor | None = None,
 ) -> Tensor:
-    """The summed loss. Where ``group`` shares the classes and this rank has ``window``, the ranks' results add up."""
-    return _apply(x.flatten(0, -2), weight, bias, labels.flatten(), ignored, window, group)
+    """The summed loss. Where ``group`` shares the classes and this rank has ``window``, the ranks' results add up.
+
+    With ``values``, those are the weight's, in any precision, and ``weight`` only receives the fp32 gradient.
+    """
+    return _apply(x.flatten(0, -2), weight, bias, labels.flatten(), ignored, window, group, values)
 
 
 @torch.compiler.disable
@@ -56,6 +63,7 @@ class _FusedHead(torch.autograd.Function):
         ignored: int,
         window: Any,
         group: Any,
+        values: Tensor | None,
         train: bool,
     ) -> Tensor:
         kind, ctx.shape, ctx.rows = x.device.type, x.shape, None
@@ -70,42 +78,50 @@ class _FusedHead(torch.autograd.Function):
         step, total = chunk_rows(len(x), classes, x.is_cpu), x.new_zeros((), dtype=torch.float32)
         grads = ctx.grads = _Gradients()
         needs_x, needs_weight, needs_bias = (train and needed for needed in ctx.needs_input_grad[:3])
+        boost = ctx.boost = _FP16_BOOST if dtype is torch.float16 else 1.0
         with torch.autocast(kind, enabled=False):
-            x, matrix = x.to(dtype), weight.to(dtype)
+            x, matrix = x.to(dtype), (weight if values is None else values).to(dtype)
             for rows, targets, keep in zip(
                 x.split(step), (labels - start).split(step), counted.split(step), strict=True
             ):
-                logits = pool.product(rows, matrix.T).float()
+                logits = wide_product(rows, matrix.T)
                 loss, slopes = _loss_and_slopes(logits if bias is None else logits.add_(bias), targets, keep, group)
-                total, slopes = total + loss, slopes.to(dtype)
+                del logits
+                total, slopes = total + loss, _counted_rows(slopes, keep, boost, dtype)
                 if needs_x:
-                    grads.x.append(pool.product(slopes, matrix))
+                    grads.x.append(wide_product(slopes, matrix))
                 if needs_bias:
                     grads.bias = slopes.sum(0, dtype=torch.float32) + (0 if grads.bias is None else grads.bias)
                 if needs_weight and len(x) > step:
                     grads.add_to_weight(slopes, rows)
                 elif needs_weight:
                     ctx.save_for_backward(slopes, rows)
-                del logits, slopes
+                del slopes
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> Any:
         grads, ctx.grads = ctx.grads, None
-        if saved := ctx.saved_tensors:
+        saved = ctx.saved_tensors
+        if saved and ctx.boost == 1:
+            # Scaling the rows spares a pass over the weight's gradient. In fp16 they could underflow.
             grads.add_to_weight(saved[0], saved[1] * scale)
-        elif grads.weight is not None:
-            grads.weight.mul_(scale)
-        x_grad = torch.cat(grads.x).float().mul_(scale) if grads.x else None
+        else:
+            scale = scale / ctx.boost
+            if saved:
+                grads.add_to_weight(*saved)
+            if grads.weight is not None:
+                grads.weight.mul_(scale)
+        x_grad = torch.cat(grads.x).mul_(scale) if grads.x else None
         if x_grad is not None and ctx.rows is not None:
             x_grad = x_grad.new_zeros(ctx.shape).index_copy_(0, ctx.rows, x_grad)
         if grads.weight is not None:
             grads.weight.is_disposable = True
-        return x_grad, grads.weight, None if grads.bias is None else grads.bias * scale, None, None, None, None, None
+        return x_grad, grads.weight, None if grads.bias is None else grads.bias * scale, *[None] * 6
 
 
 def _loss_and_slopes(logits: Tensor, targets: Tensor, counted: Tensor, group: Group | None) -> tuple[Tensor, Tensor]:
-    """This rank's share of the summed loss, and that sum's gradient for each logit. Uses up ``logits``."""
+    """This rank's share of the summed loss, and its gradient for each logit of a counted row. Uses up ``logits``."""
     here = (counted & (targets >= 0) & (targets < logits.shape[1]))[:, None]
     targets = targets[:, None].where(here, 0)
     picked, top = logits.gather(1, targets).where(here, 0.0), logits.amax(1, keepdim=True)
@@ -115,10 +131,16 @@ def _loss_and_slopes(logits: Tensor, targets: Tensor, counted: Tensor, group: Gr
         overall = group.stack(log_sum).logsumexp(0)
         slopes.mul_((log_sum - overall).exp())
         log_sum = overall
-    if not logits.is_cpu:
-        slopes.mul_(counted[:, None])
     # The rank that has the target counts the whole of that row's loss.
     return (log_sum - picked).where(here, 0.0).sum(), slopes.scatter_add_(1, targets, -here.float())
+
+
+def _counted_rows(slopes: Tensor, counted: Tensor, boost: float, dtype: torch.dtype) -> Tensor:
+    """The slopes times ``boost`` in ``dtype``, and 0 in the rows that do not count, in one pass."""
+    if slopes.is_cpu and boost == 1:  # where those rows have been dropped
+        return slopes.to(dtype)
+    result = slopes if dtype is torch.float32 else torch.empty_like(slopes, dtype=dtype)
+    return torch.mul(slopes, counted[:, None] * boost, out=result)
 
 
 class _Gradients:
@@ -129,8 +151,6 @@ class _Gradients:
 
     def add_to_weight(self, slopes: Tensor, rows: Tensor) -> None:
         if self.weight is None:
-            self.weight = pool.product(slopes.T, rows).float()
-        elif slopes.dtype is torch.float32:
-            self.weight.addmm_(slopes.T, rows)
+            self.weight = wide_product(slopes.T, rows)
         else:
-            self.weight.add_(slopes.T @ rows)
+            add_product(self.weight, slopes.T, rows)

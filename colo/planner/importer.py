@@ -33,9 +33,9 @@ class _Variable:
 
 
 class Importer:
-    def __init__(self, renames: Mapping[Any, Any], blocks: set[str]) -> None:
+    def __init__(self, renames: Mapping[Any, Any], blocks: set[str], autocasts: bool) -> None:
         self._renames, self._blocks = renames, blocks
-        self._builder = Builder()
+        self._builder = Builder(keeps_widening=autocasts)
         self._guards: list[Any] = []
         self._grad_enabled = True
 
@@ -99,7 +99,7 @@ class Importer:
         before = self._grad_enabled, self._builder.autocasts
         if kind == "wrap_with_set_grad_enabled":
             self._grad_enabled, module, *operands = args
-        elif args[2]:
+        elif args[2] and args[1] is not torch.float32:
             raise CaptureError("its forward turns autocast on; use precision=bf16 instead")
         else:
             self._builder.autocasts, (module, *operands) = False, args[4:]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colo.kernels.attention import fused_attention
 from colo.planner.fused_head import linear_cross_entropy
 from colo.tensor import pool
 from colo.tensor.collectives import Group
@@ -35,15 +36,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> 
     return product.view(*x.shape[:-1], product.shape[-1])
 
 
-def embedding(weight: Tensor, ids: Tensor, padding: int | None, window: Window | None = None) -> Tensor:
+def embedding(
+    weight: Any,
+    ids: Tensor,
+    padding: int | None,
+    window: Window | None = None,
+    look_up: Callable[..., Tensor] = F.embedding,
+) -> Tensor:
     """With a window, ids outside it give zeros, so that the ranks' results add up."""
     if window is None:
-        return F.embedding(ids, weight, padding)
+        return look_up(ids, weight, padding)
     torch._assert_async(((ids >= 0) & (ids < window.total)).all(), "an id is outside the embedding table")
     ids = ids - window.start
     outside = (ids < 0) | (ids >= window.length)
     padding = padding - window.start if padding is not None and 0 <= padding - window.start < window.length else None
-    return F.embedding(ids.masked_fill(outside, 0), weight, padding).masked_fill(outside[..., None], 0.0)
+    return look_up(ids.masked_fill(outside, 0), weight, padding).masked_fill(outside[..., None], 0.0)
 
 
 def attention(
@@ -55,13 +62,19 @@ def attention(
         dtype = torch.get_autocast_dtype(query.device.type) if torch.is_autocast_enabled(query.device.type) else None
         return (query.new_zeros(*query.shape[:-1], value.shape[-1]) + reached).to(dtype or query.dtype)
     grouped = query.ndim == 4 and key.shape[1] != query.shape[1]
-    return F.scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
+    attend = F.scaled_dot_product_attention
+    return fused_attention(attend, query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int, smoothing: float) -> Tensor:
     """The sum over all targets, with classes on the last dim."""
     rows = logits.flatten(0, -2).float()
     return F.cross_entropy(rows, labels.flatten(), ignore_index=ignored, reduction="sum", label_smoothing=smoothing)
+
+
+def widen(x: Tensor) -> Tensor:
+    """Where the model asks for fp32 of a value that autocast makes narrow."""
+    return x.float()
 
 
 def share_of_mean(x: Tensor, dims: list[int], keepdim: bool, count: int) -> Tensor:

@@ -33,10 +33,17 @@ class WeightLayout:
     def stored(self) -> Layout:
         return tuple(Shard(self.dim) if a in self.gathered_axes else at for a, at in enumerate(value_layout(self.used)))
 
-    @property
-    def summed_axes(self) -> tuple[int, ...]:
-        """The axes over which the gradient is all-reduced. Over ``gathered_axes`` it is reduce-scattered."""
-        return tuple(a for a, at in enumerate(self.used) if at is PARTIAL_GRAD and a not in self.gathered_axes)
+    def averaged_axes(self, mesh: Mesh) -> tuple[int, ...]:
+        """The axes along which every rank computes the whole gradient.
+
+        Their results agree only to rounding, since a GPU's kernels add in no fixed order. Replicas that were updated
+        by their own would drift apart, so the gradient is averaged.
+        """
+        return tuple(a for a in mesh.active_axes if self.used[a] is REPLICATED and a not in self.gathered_axes)
+
+    def all_reduced_axes(self, mesh: Mesh) -> tuple[int, ...]:
+        """The axes along which the stored shard has replicas. Over ``gathered_axes`` it is reduce-scattered instead."""
+        return tuple(a for a in mesh.active_axes if not isinstance(self.stored[a], Shard))
 
     @property
     def streams(self) -> bool:

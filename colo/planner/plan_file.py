@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from colo.planner.accounts import Estimate
 from colo.planner.inventory import Entry
 from colo.planner.layouts import WeightLayout
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, REPLICATED, Mesh, Shard, ShardingSpec
-from colo.tensor.spec import Layout, Whole, axes_of, describe
+from colo.tensor.spec import axes_of, describe, parse_layout
 
 if TYPE_CHECKING:
     from colo.planner.plan import Plan
@@ -141,7 +140,7 @@ def read(path: str, mesh: Mesh, stage_mesh: Mesh, stages: int, entries: Mapping[
 
 
 def _layout(name: str, saved: Mapping[str, Any], entry: Entry, mesh: Mesh, parallel: str) -> WeightLayout:
-    stored, used = _parse(saved["stored"]), _parse(saved["used"])
+    stored, used = parse_layout(saved["stored"]), parse_layout(saved["used"])
     cuts = {axis: at for axis, at in enumerate(stored) if isinstance(at, Shard) and at != used[axis : axis + 1][0]}
     axes, dim = tuple(cuts), next((at.dim for at in cuts.values()), 0)
     # A weight may have been frozen when the plan was made, or be frozen now.
@@ -153,15 +152,6 @@ def _layout(name: str, saved: Mapping[str, Any], entry: Entry, mesh: Mesh, paral
     if len(used) != mesh.ndim or PARTIAL_SUM in used or layout.stored != stored or not in_range or not finest:
         raise ValueError(f"{name} cannot be stored as {saved['stored']} and used as {saved['used']}")
     return layout
-
-
-def _parse(text: str) -> Layout:
-    def placement(word: str) -> Any:
-        if shard := re.fullmatch(r"S(\d+)(?:\(([\d:]+)\))?", word):
-            return Shard(int(shard[1]), tuple(map(int, shard[2].split(":"))) if shard[2] else ())
-        return Whole(word)
-
-    return tuple(map(placement, text.split(",")))
 
 
 def _predictions(estimate: Estimate | None) -> dict[str, float | None]:

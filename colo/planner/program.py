@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from colo.errors import ColoError
-from colo.planner.graph import Graph, Operator, Value
+from colo.planner.graph import ROWS, Graph, Operator, Value
 from colo.planner.handlers import Strategy
 from colo.planner.segments import Segment
-from colo.tensor import PARTIAL_SUM, REPLICATED, Mesh
+from colo.tensor import PARTIAL_SUM, REPLICATED, Mesh, Shard
 from colo.tensor.spec import Layout
 
 
@@ -24,8 +24,23 @@ class Program:
 
 
 def whole_layout(mesh: Mesh) -> Layout:
-    """Of inputs, buffers and constants, which every rank has."""
+    """Of what every rank has in full."""
     return (REPLICATED,) * mesh.ndim
+
+
+def row_dim(value: Value) -> int | None:
+    """The dim along which an input has its rows."""
+    return value.shape.index(ROWS) if value.kind == "input" and ROWS in value.shape else None
+
+
+def rows_layout(mesh: Mesh, dim: int) -> Layout:
+    return tuple(Shard(dim) if size > 1 else REPLICATED for size in mesh.shape)
+
+
+def source_layout(value: Value, mesh: Mesh) -> Layout:
+    """Of an input, a buffer or a constant. Each rank loads only its own rows, or its work would grow with the mesh."""
+    dim = row_dim(value)
+    return whole_layout(mesh) if dim is None else rows_layout(mesh, dim)
 
 
 def result_layout(mesh: Mesh) -> Layout:

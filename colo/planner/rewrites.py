@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from colo.planner.canonical import Builder, made_by
 from colo.planner.graph import Graph, Operator, Value, substitute
 from colo.planner.handlers import handler_for
@@ -49,6 +51,7 @@ class _Rewriter(Builder):
 def tidy(graph: Graph) -> Graph:
     """The graph as the model's own code runs it, ready to price."""
     _annotate(graph)
+    _drop_idle_widening(graph)
     _share_fixed_values(graph)
     _Rewriter(graph).apply(_lean_attention)
     _annotate(graph)
@@ -78,7 +81,7 @@ def _annotate(graph: Graph) -> None:
         for output in operator.outputs:
             output.varies = operator.is_random or any(value.varies for value in inputs)
             output.from_batch = any(value.from_batch for value in inputs)
-            output.narrow = narrow and output.dtype.is_floating_point and output.ndim > 0
+            output.narrow = narrow and output.dtype is torch.float32 and output.ndim > 0
         if not operator.output.varies:
             operator.module = operator.block = ""
         stem = f"{operator.module}:{operator.family.partition('.')[2]}"
@@ -86,6 +89,28 @@ def _annotate(graph: Graph) -> None:
         counts[stem] += 1
     # Masks and tables come first, which leaves repeated blocks alike.
     graph.operators.sort(key=lambda operator: operator.output.varies)
+
+
+def _drop_idle_widening(graph: Graph) -> None:
+    """Keep a cast to fp32 only where its value is narrow, and some operator would otherwise compute in 16 bits."""
+    users = graph.users()
+
+    def matters(value: Value) -> bool:
+        for user in users[value]:
+            handler = handler_for(user)
+            if handler.is_view(user):
+                if any(map(matters, user.outputs)):
+                    return True
+            elif user.autocasts and handler.precision(user) == "any":
+                return True
+        return False
+
+    def rule(_: _Rewriter, operator: Operator) -> Value | None:
+        if operator.target == "colo.widen" and not (operator["x"].narrow and matters(operator.output)):
+            return operator["x"]
+        return None
+
+    _Rewriter(graph).apply(rule)
 
 
 def _share_fixed_values(graph: Graph) -> None:

@@ -15,7 +15,7 @@ from colo.planner.handlers import Site, Strategy, handler_for
 from colo.planner.handlers.base import all_strategies, fits
 from colo.planner.inventory import Entry
 from colo.planner.layouts import WeightLayout
-from colo.planner.program import result_layout, whole_layout
+from colo.planner.program import result_layout, source_layout, whole_layout
 from colo.planner.segments import Segment
 from colo.tensor import PARTIAL_GRAD, REPLICATED, Shard
 from colo.tensor.spec import Layout, Placement, axes_of
@@ -215,7 +215,7 @@ class Space:
                 place.setdefault(value, len(self.segments) - 1)
         edges: dict[Any, Edge] = {}
         for value, found in readers.items() if mesh.size > 1 else ():
-            source: Any = whole_layout(mesh)
+            source: Any = source_layout(value, mesh)
             if value.producer or value.kind == "weight":
                 source = (
                     self.node_of[value.producer or value],

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +17,24 @@ class Action(NamedTuple):
     kind: str
     stage: int
     micro_batch: int
+
+    @property
+    def message(self) -> Message:
+        """What a pass other than W gives to the next stage, if there is one."""
+        forward = self.kind == "F"
+        return Message(forward, self.stage + (1 if forward else -1), self.micro_batch)
+
+
+class Message(NamedTuple):
+    """One micro-batch's values, or their gradients, on the way to ``stage``."""
+
+    forward: bool
+    stage: int
+    micro_batch: int
+
+    @property
+    def source(self) -> int:
+        return self.stage + (-1 if self.forward else 1)
 
 
 @dataclass(frozen=True)
@@ -58,21 +78,50 @@ class Timetable:
 
     def duration(self, forward_s: Sequence[float], backward_s: Sequence[float]) -> float:
         """The time of a step, given each stage's time for one micro-batch."""
-        ends: dict[tuple[bool, int, int], float] = {}
-        clocks, rows, last = [0.0] * len(self.rows), [list(reversed(row)) for row in self.rows], self.stages - 1
-        while any(rows):
-            waiting = sum(map(len, rows))
-            for position, row in enumerate(rows):
-                while row:
-                    kind, stage, number = row[-1]
+
+        def seconds(action: Action) -> float:
+            if action.kind == "F":
+                return forward_s[action.stage]
+            return backward_s[action.stage] / (1 if action.kind == "B" else 2)
+
+        return max(ends[-1] for ends in self._end_times(seconds))
+
+    @functools.cached_property
+    def transfers(self) -> list[list[list[Message]]]:
+        """For each position and each number of its passes done: the messages that it then starts to send or receive.
+
+        Let each pass take one tick, as early as it can. A message travels at the end of the tick that made it. All
+        ranks thus start their transfers in one order, and none needs a later pass of its peer's.
+        """
+        ticks, positions, stages = self._end_times(lambda _: 1), len(self.rows), self.stages
+        messages = []
+        for row, row_ticks in zip(self.rows, ticks, strict=True):
+            for action, tick in zip(row, row_ticks, strict=True):
+                if action.kind != "W" and 0 <= action.message.stage < stages:
+                    messages.append((tick, action.message))
+        due: list[list[list[Message]]] = [[[] for _ in range(len(row) + 1)] for row in self.rows]
+        for tick, message in sorted(messages):
+            for position in (message.source % positions, message.stage % positions):
+                due[position][bisect.bisect_right(ticks[position], tick)].append(message)
+        return due
+
+    def _end_times(self, length: Callable[[Action], float]) -> list[list[float]]:
+        """When each pass ends, if it starts as soon as its rank is free and its input is made."""
+        made: dict[tuple[bool, int, int], float] = {}
+        ends: list[list[float]] = [[] for _ in self.rows]
+        last, waiting = self.stages - 1, sum(map(len, self.rows))
+        while waiting:
+            before = waiting
+            for row, done in zip(self.rows, ends, strict=True):
+                while len(done) < len(row):
+                    kind, stage, number = action = row[len(done)]
                     source = stage - 1 if kind == "F" else stage + 1
-                    ready = ends.get((kind == "F", source, number)) if 0 <= source <= last and kind != "W" else 0.0
+                    ready = made.get((kind == "F", source, number)) if 0 <= source <= last and kind != "W" else 0.0
                     if ready is None:
                         break
-                    work = forward_s[stage] if kind == "F" else backward_s[stage] / (1 if kind == "B" else 2)
-                    clocks[position] = max(clocks[position], ready) + work
-                    ends.setdefault((kind == "F", stage, number), clocks[position])
-                    row.pop()
-            if waiting == sum(map(len, rows)):
+                    done.append(max(done[-1] if done else 0.0, ready) + length(action))
+                    made.setdefault((kind == "F", stage, number), done[-1])
+                    waiting -= 1
+            if waiting == before:
                 raise ValueError("the timetable waits for itself")
-        return max(clocks)
+        return ends

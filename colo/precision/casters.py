@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from colo import compat
+from colo.errors import ColoError
+from colo.precision.loss_scale import GREATEST_SCALE, LEAST_SCALE, LossScale
 from colo.precision.stores import InterleavedStore, MasterStore, Memory, RoundedStore, SplitStore, Store
 
 
@@ -27,14 +29,18 @@ class Precision:
 
     def store(self, shape: Sequence[int], matrix: bool, exact: bool, memory: Memory) -> Store:
         """Storage for one weight. Unless it is ``exact``, only the bits that the model computes with are kept."""
-        return Store(memory.allocate(shape, torch.float32))
+        return Store(memory.allocate(shape, torch.float32, travels=True))
+
+    def loss_scale(self, device: torch.device) -> LossScale | None:
+        """A new one, if gradients would underflow without it."""
+        return None
 
     def is_emulated(self, device_type: str) -> bool:
         """Whether weights are stored in bf16 but multiplied in fp32."""
         return False
 
     def is_native(self, device_type: str) -> bool:
-        """Whether products are in bf16."""
+        """Whether products are in 16 bits."""
         return self.dtype is not torch.float32 and not self.is_emulated(device_type)
 
     def autocast(self, device_type: str) -> AbstractContextManager[Any]:
@@ -87,3 +93,35 @@ class BF16Master(BF16):
 
     def _exact_store(self, shape: Sequence[int], memory: Memory) -> Store:
         return MasterStore(shape, memory)
+
+
+@dataclass(frozen=True)
+class FP16(Precision):
+    """fp16 matrices with an fp32 master copy and a dynamic loss scale, for GPUs without bf16.
+
+    The scale starts at ``initial_scale``. It halves after a step whose gradient overflows, and doubles after
+    ``growth_interval`` steps in a row without one.
+    """
+
+    initial_scale: float = 65536.0
+    growth_interval: int = 2000
+
+    name = "fp16"
+    dtype = torch.float16
+    exact_bytes = 6
+
+    def __post_init__(self) -> None:
+        if not LEAST_SCALE <= self.initial_scale <= GREATEST_SCALE:
+            raise ColoError(
+                f"precision.initial_scale={self.initial_scale} must be from {LEAST_SCALE:g} to {GREATEST_SCALE:g}."
+            )
+        if not self.growth_interval >= 1:
+            raise ColoError(f"precision.growth_interval={self.growth_interval} must be 1 or more steps.")
+
+    def store(self, shape: Sequence[int], matrix: bool, exact: bool, memory: Memory) -> Store:
+        if not matrix:
+            return super().store(shape, matrix, exact, memory)
+        return (MasterStore if exact else RoundedStore)(shape, memory, self.dtype)
+
+    def loss_scale(self, device: torch.device) -> LossScale:
+        return LossScale(self.initial_scale, self.growth_interval, device)

@@ -51,7 +51,11 @@ class Memory:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def reserve(self, sizes_in_bytes: Sequence[int]) -> None:
+        """Announce all the tensors that will travel, before the first is allocated."""
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype, travels: bool = False) -> Tensor:
+        """A tensor that ``travels`` is copied to or from the computing device in each step, if it is offloaded."""
         return torch.empty(tuple(shape), dtype=dtype, device=self.device)
 
     def holds(self, tensor: Tensor) -> bool:
@@ -93,18 +97,21 @@ class Store:
 
 
 class RoundedStore(Store):
-    """A bf16 weight and nothing else. That is all that an adapter's frozen base keeps."""
+    """A 16-bit weight and nothing else. That is all that an adapter's frozen base keeps."""
 
     in_place = False
 
-    def __init__(self, shape: Sequence[int], memory: Memory) -> None:
-        super().__init__(memory.allocate(shape, torch.bfloat16))
+    def __init__(self, shape: Sequence[int], memory: Memory, dtype: torch.dtype = torch.bfloat16) -> None:
+        super().__init__(memory.allocate(shape, dtype, travels=True))
 
     def read(self) -> Tensor:
         return self.value.float()
 
     def write(self, exact: Tensor) -> None:
-        split_bits(self._here(exact), self.value)
+        if self.value.dtype is torch.bfloat16:
+            split_bits(self._here(exact), self.value)
+        else:
+            self.value.copy_(exact)
 
     def _here(self, exact: Tensor) -> Tensor:
         return exact.to(self.value.device, torch.float32).contiguous()
@@ -161,10 +168,10 @@ class InterleavedStore(Store):
 
 
 class MasterStore(RoundedStore):
-    """The bf16 weight and an fp32 copy: 6 bytes."""
+    """The 16-bit weight and an fp32 copy: 6 bytes."""
 
-    def __init__(self, shape: Sequence[int], memory: Memory) -> None:
-        super().__init__(shape, memory)
+    def __init__(self, shape: Sequence[int], memory: Memory, dtype: torch.dtype = torch.bfloat16) -> None:
+        super().__init__(shape, memory, dtype)
         self.master = memory.allocate(shape, torch.float32)
 
     @property
@@ -175,6 +182,6 @@ class MasterStore(RoundedStore):
         return self.master
 
     def write(self, exact: Tensor) -> None:
-        if exact.data_ptr() != self.master.data_ptr():
+        if exact is not self.master:
             self.master.copy_(exact)
-        split_bits(self.master, self.value)
+        super().write(self.master)

@@ -11,6 +11,7 @@ from torch import Tensor, optim
 
 from colo import compat
 from colo.errors import ColoError
+from colo.precision import fused_adamw
 from colo.precision.stores import Memory, Store
 
 OptimizerFactory: TypeAlias = Callable[[list[tuple[str, Tensor]]], optim.Optimizer]
@@ -62,6 +63,7 @@ class Updater:
             raise ColoError(
                 "The optimizer factory must use the (name, tensor) pairs that it is given, not the model's own."
             )
+        self._has_kernel = memory.device.type == "cuda" and fused_adamw.kernel_works(memory.device)
 
     def squared_norm(self, weights: Sequence[Trained]) -> Tensor | None:
         """The sum of the squares of these weights' gradients, in float64."""
@@ -77,8 +79,18 @@ class Updater:
     def step(self, divisor: Tensor | None, skip: Tensor) -> None:
         """Update by the gradients over ``divisor``, unless ``skip`` is true, and drop the gradients."""
         weights = [weight for weight in self._weights if weight.grad is not None]
-        in_kernel = compat.scales_in_kernel(self.optimizer)
         divisor = None if divisor is None else divisor.to(self._memory.device, torch.float32)
+        if self._has_kernel and fused_adamw.is_plain_adamw(self.optimizer):
+            gradients = {self.handles[w.name]: (w.store, w.grad) for w in weights if w.grad is not None}
+            divisor = skip.new_ones((), dtype=torch.float32) if divisor is None else divisor
+            fused_adamw.step(self.optimizer, gradients, divisor, skip)
+        else:
+            self._step_in_pieces(weights, divisor, skip)
+        for weight in weights:
+            weight.grad = None
+
+    def _step_in_pieces(self, weights: Sequence[Trained], divisor: Tensor | None, skip: Tensor) -> None:
+        in_kernel = compat.scales_in_kernel(self.optimizer)
         # Reading `skip` would wait for the GPU. A kernel that skips leaves new state unset, so not on a first step.
         blind = in_kernel and self._memory.device.type != "cpu" and all(self._has_state(w) for w in weights)
         if divisor is not None and divisor.is_cpu and divisor == 1:
@@ -89,8 +101,6 @@ class Updater:
                 self.optimizer.found_inf = skip.float() if blind else None  # type: ignore[attr-defined]
             for piece in self._pieces(weights):
                 self._update(piece, None if in_kernel else divisor)
-        for weight in weights:
-            weight.grad = None
 
     def _has_state(self, weight: Trained) -> bool:
         stateless = isinstance(self.optimizer, optim.SGD) and not any(

@@ -1,21 +1,24 @@
 """Asynchronous collectives on lists of unevenly split tensors.
 
-Device tensors go through the backend's own collectives, packed into one buffer. CPU tensors go through gloo's sends
-and receives: gloo's small collectives wait about ten times as long, its reduce-scatter is a whole all-reduce, and its
-all-gather copies everything twice.
+Device tensors go through the backend's own collectives, in the buffers of `colo.comm.flat`. CPU tensors go through
+gloo's sends and receives: gloo's small collectives wait about ten times as long, its reduce-scatter is a whole
+all-reduce, and its all-gather copies everything twice.
 """
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from colo import compat
+from colo.comm import flat, host
 from colo.tensor import groups, pool
 from colo.tensor.mesh import Mesh, world_rank, world_size
 from colo.tensor.spec import Ranges, take
@@ -35,6 +38,10 @@ class Split:
     dim: int
     ranges: tuple[Ranges, ...]
 
+    @functools.cached_property
+    def equal_parts(self) -> flat.EqualParts:
+        return flat.EqualParts(self.dim, self.ranges)
+
     def views(self, whole: Tensor, member: int) -> list[Tensor]:
         return [whole.narrow(self.dim, start, length) for start, length in self.ranges[member]]
 
@@ -47,7 +54,7 @@ class Split:
 
     def whole_shape(self, part: Tensor) -> list[int]:
         shape = list(part.shape)
-        shape[self.dim] = sum(length for ranges in self.ranges for _, length in ranges)
+        shape[self.dim] = self.equal_parts.total
         return shape
 
     def part_shape(self, whole: Tensor, member: int) -> list[int]:
@@ -70,20 +77,20 @@ class Pending:
         return results
 
 
-def _pack(tensors: Sequence[Tensor], flat: Tensor | None = None) -> Tensor:
-    flat = pool.empty((_numel(tensors),), tensors[0]) if flat is None else flat
-    for slot, tensor in zip(_slots(flat, tensors), tensors, strict=True):
+def _pack(tensors: Sequence[Tensor]) -> Tensor:
+    buffer = pool.empty((_numel(tensors),), tensors[0])
+    for slot, tensor in zip(_slots(buffer, tensors), tensors, strict=True):
         slot.copy_(tensor)
-    return flat
+    return buffer
 
 
-def _unpack(flat: Tensor, tensors: Sequence[Tensor]) -> None:
-    for slot, tensor in zip(_slots(flat, tensors), tensors, strict=True):
+def _unpack(buffer: Tensor, tensors: Sequence[Tensor]) -> None:
+    for slot, tensor in zip(_slots(buffer, tensors), tensors, strict=True):
         tensor.copy_(slot)
 
 
-def _slots(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    pieces = flat[: _numel(like)].split([tensor.numel() for tensor in like])
+def _slots(buffer: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = buffer.split([tensor.numel() for tensor in like])
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
 
 
@@ -108,7 +115,7 @@ class Group:
 
     @classmethod
     def over(cls, mesh: Mesh, axes: Iterable[int]) -> Group:
-        return cls(mesh.peers(axes), mesh)
+        return _group_over(mesh, tuple(axes), world_rank())
 
     @classmethod
     def world(cls) -> Group:
@@ -119,8 +126,7 @@ class Group:
         if self.size == 1:
             return Pending((), lambda: list(tensors))
         if not uses_pairs(tensors[0]):
-            flat = tensors[0].view(-1) if len(tensors) == 1 else _pack(tensors)
-            return Pending([dist.all_reduce(flat, group=self._native(), async_op=True)], lambda: _slots(flat, tensors))
+            return self._backend_all_reduce(tensors)
         if self.size > 2 and sum(tensor.nbytes for tensor in tensors) >= _SMALL_BYTES:
             return self._all_reduce_in_parts(tensors)
         copies = {member: [pool.empty_like(tensor) for tensor in tensors] for member in self._others}
@@ -137,27 +143,31 @@ class Group:
         only_read = self.size == 2 and uses_pairs(tensor)
         return self.all_reduce([tensor if only_read else pool.copy(tensor)])
 
+    def maximum(self, tensor: Tensor) -> Tensor:
+        """The largest of each element of a small CPU tensor, over the members. It never waits for a device."""
+        if self.size == 1:
+            return tensor
+        return host.recursive_doubling(tensor, torch.maximum, self.ranks, self.index, groups.host_group(), self._tag)
+
+    def differs(self, numbers: Tensor) -> Tensor:
+        """Which elements of a small CPU tensor of integers are not the same on all members."""
+        highest, inverted_lowest = self.maximum(torch.stack([numbers, ~numbers]))
+        return highest != ~inverted_lowest
+
     def all_gather(self, parts: Sequence[Tensor], splits: Sequence[Split]) -> Pending:
+        if not uses_pairs(parts[0]):
+            return self._backend_all_gather(parts, splits)
         wholes = [pool.empty(split.whole_shape(part), part) for part, split in zip(parts, splits, strict=True)]
         mine = [run for part, split in zip(parts, splits, strict=True) for run in split.runs(part, self.index)]
         views = self._views(wholes, splits)
-        if uses_pairs(parts[0]):
-            for view, run in zip(views.pop(self.index), mine, strict=True):
-                view.copy_(run)
-            return self._swap(dict.fromkeys(self._others, mine), views, lambda: wholes)
-        # The collective needs equal parts, so pad to the largest.
-        rows = parts[0].new_empty(self.size, max(map(_numel, views.values())))
-        own = _pack(mine, rows.new_empty(rows.shape[1]))
-
-        def finish() -> list[Tensor]:
-            for member, row in enumerate(rows):
-                _unpack(row, views[member])
-            return wholes
-
-        return Pending([compat.all_gather_single(rows.view(-1), own, group=self._native(), async_op=True)], finish)
+        for view, run in zip(views.pop(self.index), mine, strict=True):
+            view.copy_(run)
+        return self._swap(dict.fromkeys(self._others, mine), views, lambda: wholes)
 
     def reduce_scatter(self, wholes: Sequence[Tensor], splits: Sequence[Split]) -> Pending:
-        """Each member's part of the sum, in new tensors."""
+        """Each member's part of the sum, in new memory."""
+        if not uses_pairs(wholes[0]):
+            return self._backend_reduce_scatter(wholes, splits)
         views = self._views(wholes, splits)
         pairs = list(zip(wholes, splits, strict=True))
 
@@ -165,64 +175,94 @@ class Group:
             parts = [pool.empty(split.part_shape(whole, self.index), whole) for whole, split in pairs]
             return parts, [run for part, s in zip(parts, splits, strict=True) for run in s.runs(part, self.index)]
 
-        if uses_pairs(wholes[0]):
-            mine = views.pop(self.index)
-            received = {member: empty_parts() for member in self._others}
-            incoming = {member: runs for member, (_, runs) in received.items()}
+        mine = views.pop(self.index)
+        received = {member: empty_parts() for member in self._others}
+        incoming = {member: runs for member, (_, runs) in received.items()}
 
-            def add() -> list[Tensor]:
-                _sum_into_first([*incoming.values(), mine])
-                return received[self._others[0]][0]
+        def add() -> list[Tensor]:
+            _sum_into_first([*incoming.values(), mine])
+            return received[self._others[0]][0]
 
-            return self._swap(views, incoming, add)
-        rows = wholes[0].new_zeros(self.size, max(map(_numel, views.values())))
-        for member, row in enumerate(rows):
-            _pack(views[member], row)
-        own, (parts, runs) = rows.new_empty(rows.shape[1]), empty_parts()
-
-        def finish() -> list[Tensor]:
-            _unpack(own, runs)
-            return parts
-
-        return Pending([compat.reduce_scatter_single(own, rows.view(-1), group=self._native(), async_op=True)], finish)
+        return self._swap(views, incoming, add)
 
     def all_to_all(self, part: Tensor, joined: Split, cut: Split) -> Pending:
         """Turn a part under the split ``joined`` into a part under the split ``cut``, of another dim."""
+        if not uses_pairs(part):
+            return self._backend_all_to_all(part, joined.equal_parts, cut.equal_parts)
         shape = joined.whole_shape(part)
         shape[cut.dim] = cut.part_shape(part, self.index)[cut.dim]
         result = pool.empty(shape, part)
         members = range(self.size)
         outgoing = {m: joined.runs(cut.part(part, m), self.index) for m in members}
         incoming = {m: joined.views(result, m) for m in members}
-        if uses_pairs(part):
-            for view, run in zip(incoming.pop(self.index), outgoing.pop(self.index), strict=True):
-                view.copy_(run)
-            return self._swap(outgoing, incoming, lambda: [result])
-        views = [view for m in members for view in incoming[m]]
-        flat, sent = part.new_empty(_numel(views)), _pack([run for m in members for run in outgoing[m]])
-        sizes = [[_numel(side[m]) for m in members] for side in (incoming, outgoing)]
-
-        def finish() -> list[Tensor]:
-            _unpack(flat, views)
-            return [result]
-
-        return Pending([dist.all_to_all_single(flat, sent, sizes[0], sizes[1], self._native(), async_op=True)], finish)
+        for view, run in zip(incoming.pop(self.index), outgoing.pop(self.index), strict=True):
+            view.copy_(run)
+        return self._swap(outgoing, incoming, lambda: [result])
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every member's tensor, along a new first dim."""
-        split = Split(0, tuple(((member, 1),) for member in range(self.size)))
-        return tensor[None] if self.size == 1 else self.all_gather([tensor[None]], [split]).wait()[0]
+        return tensor[None] if self.size == 1 else self.all_gather([tensor[None]], [self._one_each]).wait()[0]
 
     def broadcast(self, tensor: Tensor, member: int) -> Tensor:
         """Overwrite ``tensor`` with one member's."""
         if self.size == 1:
             return tensor
-        if uses_pairs(tensor):
+        # gloo's own broadcast is a tree, which spares the sender a message to each rank, but it needs a group.
+        if uses_pairs(tensor) and (self.size == 2 or self.size < world_size()):
             ends = (dict.fromkeys(self._others, (tensor,)), {}) if member == self.index else ({}, {member: [tensor]})
             return self._swap(*ends, lambda: [tensor]).wait()[0]
         dense = tensor.contiguous()
-        dist.broadcast(dense, self.ranks[member], group=self._native())
-        return tensor.copy_(dense)
+        group = groups.host_group() if uses_pairs(tensor) else self._native()
+        if dense.numel():
+            dist.broadcast(flat.movable(dense), self.ranks[member], group=group)
+        return tensor if dense is tensor else tensor.copy_(dense)
+
+    @functools.cached_property
+    def _one_each(self) -> Split:
+        return Split(0, tuple(((member, 1),) for member in range(self.size)))
+
+    def _backend_all_reduce(self, tensors: Sequence[Tensor]) -> Pending:
+        works = []
+        sums: dict[int, Tensor] = {}
+        for together in flat.share_buffers([tensor.nbytes for tensor in tensors]):
+            buffer = flat.pack([tensors[index] for index in together])
+            works.append(dist.all_reduce(buffer, group=self._native(), async_op=True))
+            sums.update(zip(together, flat.unpack(buffer, [tensors[index].shape for index in together]), strict=True))
+        return Pending(works, lambda: [sums[index][0] for index in range(len(tensors))])
+
+    def _backend_all_gather(self, parts: Sequence[Tensor], splits: Sequence[Split]) -> Pending:
+        padded = [split.equal_parts.pad(part) for part, split in zip(parts, splits, strict=True)]
+        works = []
+        stacks: dict[int, Tensor] = {}
+        for together in flat.share_buffers([self.size * part.nbytes for part in padded]):
+            mine = flat.pack([padded[index] for index in together])
+            buffer = mine.new_empty(self.size, mine.numel())
+            ends = flat.movable(buffer), flat.movable(mine)
+            works.append(compat.all_gather_single(*ends, group=self._native(), async_op=True))
+            stacks.update(zip(together, flat.unpack(buffer, [padded[index].shape for index in together]), strict=True))
+        return Pending(works, lambda: [split.equal_parts.join(stacks[index]) for index, split in enumerate(splits)])
+
+    def _backend_reduce_scatter(self, wholes: Sequence[Tensor], splits: Sequence[Split]) -> Pending:
+        works = []
+        sums: dict[int, Tensor] = {}
+        for together in flat.share_buffers([whole.nbytes for whole in wholes]):
+            stacks = [splits[index].equal_parts.stack(wholes[index]) for index in together]
+            buffer = flat.pack(stacks, self.size)
+            mine = buffer.new_empty(1, buffer.shape[1])
+            ends = mine.view(-1), buffer.view(-1)
+            works.append(compat.reduce_scatter_single(*ends, group=self._native(), async_op=True))
+            sums.update(zip(together, flat.unpack(mine, [stack.shape[1:] for stack in stacks]), strict=True))
+
+        def trim() -> list[Tensor]:
+            return [split.equal_parts.trim(sums[index][0], self.index) for index, split in enumerate(splits)]
+
+        return Pending(works, trim)
+
+    def _backend_all_to_all(self, part: Tensor, joined: flat.EqualParts, cut: flat.EqualParts) -> Pending:
+        sent = cut.stack(joined.pad(part)).contiguous()
+        received = torch.empty_like(sent)
+        work = dist.all_to_all_single(flat.movable(received), flat.movable(sent), group=self._native(), async_op=True)
+        return Pending([work], lambda: [cut.trim(joined.join(received), self.index)])
 
     def _all_reduce_in_parts(self, tensors: Sequence[Tensor]) -> Pending:
         def chunks(member: int) -> list[Tensor]:
@@ -268,6 +308,12 @@ class Group:
             assert self._mesh is not None, "a group that is not on a mesh needs make_groups first"
             groups.connect(self._mesh)
         return groups.process_group(self.ranks)
+
+
+@functools.cache
+def _group_over(mesh: Mesh, axes: tuple[int, ...], rank: int) -> Group:
+    """Cached, because listing a group's members takes longer the more there are."""
+    return Group(mesh.peers(axes, rank), mesh)
 
 
 def _sum_into_first(terms: Sequence[Sequence[Tensor]]) -> list[Tensor]:

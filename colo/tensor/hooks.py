@@ -48,7 +48,7 @@ class Operation:
         if substitute is None:
             return self.function(*self.args, **self.kwargs)
         stand_ins = {id(parameter): substitute(parameter) for parameter in self.parameters}
-        return self.function(*_replace(self.args, stand_ins), **_replace(self.kwargs, stand_ins))
+        return self.function(*replace_tensors(self.args, stand_ins), **replace_tensors(self.kwargs, stand_ins))
 
 
 class OpHook:
@@ -99,15 +99,19 @@ def use_hooks(*hooks: OpHook) -> Iterator[None]:
         yield
 
 
+def any_active() -> bool:
+    return bool(_active)
+
+
 def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
-    found = {id(tensor): tensor for tensor in _tensors((args, kwargs)) if isinstance(tensor, ColoParameter)}
+    found = {id(tensor): tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, ColoParameter)}
     with compat.subclasses_disabled():
         return _dispatch(Operation(function, tuple(args), kwargs, tuple(found.values())))
 
 
 def _autograd_function(cls: type, apply: Any, args: Any, kwargs: Any) -> Any:
-    if any(isinstance(tensor, ColoParameter) for tensor in _tensors(args)) and compat.subclasses_enabled():
+    if any(isinstance(tensor, ColoParameter) for tensor in tensors_in(args)) and compat.subclasses_enabled():
         return _torch_function(ColoParameter, apply, (), args, kwargs)
     return apply(*args, **kwargs)
 
@@ -139,7 +143,7 @@ def _watches_backward(hook: OpHook) -> bool:
 def _watch_backward(result: Any, first_node: int, hooks: Sequence[OpHook], operation: Operation) -> None:
     """Raise the backward events around the autograd nodes that one operator made."""
     nodes: dict[int, Any] = {}
-    frontier = [tensor.grad_fn for tensor in _tensors(result)]
+    frontier = [tensor.grad_fn for tensor in tensors_in(result)]
     while frontier:
         node = frontier.pop()
         if node is not None and node.next_functions:
@@ -161,17 +165,17 @@ def _watch_backward(result: Any, first_node: int, hooks: Sequence[OpHook], opera
         nodes[min(nodes)].register_hook(after)
 
 
-def _tensors(tree: Any) -> Iterator[Tensor]:
+def tensors_in(tree: Any) -> Iterator[Tensor]:
     if isinstance(tree, torch.Tensor):
         yield tree
     elif isinstance(tree, list | tuple | dict):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from _tensors(item)
+            yield from tensors_in(item)
 
 
-def _replace(tree: Any, stand_ins: dict[int, Tensor]) -> Any:
+def replace_tensors(tree: Any, stand_ins: dict[int, Tensor]) -> Any:
     if isinstance(tree, dict):
-        return {key: _replace(item, stand_ins) for key, item in tree.items()}
+        return {key: replace_tensors(item, stand_ins) for key, item in tree.items()}
     if type(tree) in (list, tuple):
-        return type(tree)(_replace(item, stand_ins) for item in tree)
+        return type(tree)(replace_tensors(item, stand_ins) for item in tree)
     return stand_ins.get(id(tree), tree)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -58,6 +59,17 @@ def axes_of(layout: Layout, dim: int) -> tuple[int, ...]:
 
 def describe(layout: Layout) -> str:
     return ",".join(map(str, layout))
+
+
+def parse_layout(text: str) -> Layout:
+    """The reverse of `describe`."""
+    placements: list[Placement] = []
+    for word in text.split(","):
+        if shard := re.fullmatch(r"S(\d+)(?:\(([\d:]+)\))?", word):
+            placements.append(Shard(int(shard[1]), tuple(map(int, shard[2].split(":"))) if shard[2] else ()))
+        else:
+            placements.append(Whole(word))
+    return tuple(placements)
 
 
 def cut(size: int, cuts: Sequence[tuple[int, int]], sections: tuple[int, ...] = (), unit: int = 1) -> Ranges:

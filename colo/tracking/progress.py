@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from typing import Any
@@ -38,7 +39,7 @@ class Progress:
                 self.say(f"{step}  loss {row['loss']:.4f}{validation}")
         else:
             self.say(
-                f"{step}  loss {row['loss']:.4f}  grad_norm {row['grad_norm']:.3g}  lr {row['lr']:.2e}  "
+                f"{step}  loss {row['loss']:.4f}  grad_norm {row.get('grad_norm', math.inf):.3g}  lr {row['lr']:.2e}  "
                 f"{row['step_s']:.3f} s/step  {row['tokens_per_s']:,.0f} tok/s{validation}{self._eta(row['step'])}"
             )
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from colo.pipeline.dealing import deal
 from colo.pipeline.objective import Objective
 
 
@@ -8,6 +9,7 @@ from colo.pipeline.objective import Objective
 def test_targets_are_counted_along_the_declared_batch_dimension(targets, counts):
     time_major = torch.tensor([[1, 2, -100, -100], [1, 2, 3, 4]]).T
     objective = Objective(torch.nn.Identity(), targets, dims={"labels": 1})
-    (dealt,), total = objective.deal({"labels": time_major}, data_ranks=1, count=2, exact_count=True)
-    assert total == sum(counts)
-    assert [micro_batch.share for micro_batch in dealt] == [count / total for count in counts]
+    found = objective.counted({"labels": time_major}).counts
+    assert found.tolist() == counts
+    dealt = deal(found, data_ranks=1, rank=0, micro_batches=2, exact_count=True)
+    assert [micro_batch.share for micro_batch in dealt.mine] == [count / sum(counts) for count in counts]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from colo.kernels.products import grouped_product
 from colo.planner.graph import Operator, Sizes, Value, rows_in
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, REPLICATED, Mesh, Shard, ShardingSpec
 from colo.tensor.collectives import Group
@@ -125,9 +126,27 @@ class OperatorHandler:
         return site.op.function, site.op.arguments
 
 
+class _GroupedProductHandler(OperatorHandler):
+    """The experts of a layer. They are not split, so this is a fallback too, but they multiply as other products do."""
+
+    def precision(self, op: Operator) -> str:
+        return "bf16"
+
+    def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:
+        op = site.op
+        if len(op.inputs) != 3 or op.arguments.get("bias") or op.arguments.get("out_dtype"):
+            return super().localize(site)
+
+        def experts(x: Any, weight: Any, offsets: Any) -> Any:
+            return grouped_product(x, weight, offsets, otherwise=op.function)
+
+        return experts, dict(zip(("x", "weight", "offsets"), op.inputs, strict=True))
+
+
 _Handler = TypeVar("_Handler", bound=type[OperatorHandler])
 _registry: dict[str, OperatorHandler] = {}
 _FALLBACK = OperatorHandler()
+_UNSPLIT = dict.fromkeys(("aten._grouped_mm", "transformers.grouped_mm_fallback"), _GroupedProductHandler())
 
 
 def register_handler(*operators: Any) -> Callable[[_Handler], _Handler]:
@@ -151,7 +170,7 @@ def registered(op: Operator) -> OperatorHandler | None:
 
 
 def handler_for(op: Operator) -> OperatorHandler:
-    return registered(op) or _FALLBACK
+    return registered(op) or _UNSPLIT.get(op.family, _FALLBACK)
 
 
 def all_strategies(op: Operator) -> list[Strategy]:

@@ -10,9 +10,10 @@ from colo.planner.graph import Operator, Value
 from colo.planner.handlers.base import OperatorHandler, Site, Strategy, aten, broadcast, by_label, register_handler
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM
 
-_KEEP_NOTHING = frozenset(aten("add sub rsub neg _to_copy detach fill"))
+_KEEP_NOTHING = frozenset([*aten("add sub rsub neg _to_copy detach fill"), "colo.widen"])
 _KEEP_OUTPUT = frozenset(aten("relu tanh sigmoid exp sqrt rsqrt reciprocal"))
-_SENSITIVE = frozenset(aten("pow exp expm1 log log1p log2 rsqrt reciprocal softplus lerp"))
+_SENSITIVE = frozenset([*aten("pow exp expm1 log log1p log2 rsqrt reciprocal softplus lerp"), "colo.widen"])
+_FP16_MAX = 65504.0
 
 
 @register_handler(
@@ -21,6 +22,7 @@ _SENSITIVE = frozenset(aten("pow exp expm1 log log1p log2 rsqrt reciprocal softp
     *aten("dropout alpha_dropout bernoulli min.other max.other square isfinite isclose multiply divide subtract"),
     *aten("mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits"),
     "colo.gated_silu",
+    "colo.widen",
 )
 class PointwiseHandler(OperatorHandler):
     """Also serves every operator that torch tags as pointwise."""
@@ -56,8 +58,8 @@ class PointwiseHandler(OperatorHandler):
         return op.family == "aten.detach"
 
     def precision(self, op: Operator) -> str:
-        # A mask's fill value is the lowest fp32 number, which bf16 cannot hold.
-        huge = any(isinstance(number, float) and abs(number) > 3e38 for number in op.arguments.values())
+        # A mask's fill value is often the lowest fp32 number, which bf16 cannot hold, or -1e9, which fp16 cannot.
+        huge = any(isinstance(number, float) and abs(number) > _FP16_MAX for number in op.arguments.values())
         return "fp32" if huge or op.family in _SENSITIVE else "any"
 
     def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:

@@ -1,0 +1,50 @@
+"""A global batch of which each rank builds only the rows that it computes on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from colo.data.corpus import Selection
+from colo.pipeline.dealing import GlobalBatch
+from colo.tensor.collectives import Group
+
+
+class OwnRows(GlobalBatch):
+    """Making one builds the ``expected`` runs of rows, and may be done on any thread. Then call `count`."""
+
+    def __init__(self, selection: Selection, expected: Iterable[range], device: torch.device) -> None:
+        self._selection, self._device = selection, device
+        self._built = {rows: self._build(rows) for rows in dict.fromkeys(expected)}
+        self._any = next(iter(self._built.values()))
+        self.row_dims = [0] * len(self._any)
+        self.tokens = 0
+
+    def count(self, count_targets: Callable[[dict[str, Tensor]], Tensor]) -> OwnRows:
+        """Collective: learn every row's number of targets, and the number of tokens in all, from those who built it."""
+        # Each row's targets, and each run's tokens under its first row. Ranks that built the same run agree on both.
+        table = torch.zeros(2, len(self._selection.places), dtype=torch.long)
+        for rows, batch in self._built.items():
+            if rows:
+                table[0, rows.start : rows.stop] = count_targets(batch)
+                table[1, rows.start] = self._selection.corpus.count_tokens(batch)
+        counts, tokens = Group.world().maximum(table).numpy()
+        self.counts, self.tokens = counts, int(np.sum(tokens))
+        return self
+
+    def take(self, rows: range) -> dict[str, Tensor]:
+        return self._built[rows] if rows in self._built else self._build(rows)
+
+    def outline(self, rows: int) -> dict[str, Tensor]:
+        return {name: values.new_zeros(()).expand(rows, *values.shape[1:]) for name, values in self._any.items()}
+
+    def _build(self, rows: range) -> dict[str, Tensor]:
+        batch = self._selection.batch(rows)
+        if self._device.type != "cuda":
+            return batch
+        # A copy from pageable memory may wait for the GPU's queue. A new thread starts on GPU 0, whatever its rank.
+        with torch.cuda.device(self._device):
+            return {name: values.pin_memory() for name, values in batch.items()}
