@@ -1,8 +1,14 @@
 import json
+import weakref
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from colo.check import check
 from colo.errors import ColoError
@@ -12,7 +18,7 @@ from colo.pipeline import OneFOneB
 from colo.precision import BF16
 from colo.reparam import LoRA, SpectralNorm, WeightNorm
 from tests.cli_harness import run_cli
-from tests.trainer.jobs import Net, make_data, make_job, run
+from tests.trainer.jobs import Block, Net, make_data, make_job, run
 
 
 class MixesRows(Net):
@@ -112,3 +118,109 @@ def test_a_failed_check_exits_non_zero_with_no_traceback(tmp_path):
     result = run_cli(*model, "mode=check", "mesh=2", "parallel=ddp", "device=cpu")
     assert result.returncode != 0
     assert result.output.count("the gradient of embed.weight") == 1 and "Traceback" not in result.output
+
+
+class Deep(Net):
+    def __init__(self):
+        super().__init__(width=64)
+        self.blocks = torch.nn.ModuleList(Block(64, 0.0) for _ in range(12))
+
+
+class ReachesItsWeightsOddly(Net):
+    """Outside their modules, through `.data`, inside a list, and again when it recomputes."""
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        first, second = self.blocks
+        x = self.embed(input_ids) * first.up.weight.data.abs().max()
+        x = x + torch.cat([first.up.weight, second.down.weight.T]).reshape(-1, 12)[: x.shape[1]]
+        x = checkpoint(second, first(x), use_reentrant=False)
+        return torch.nn.functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
+
+
+class LiveBytes(TorchDispatchMode):
+    """Follows the most memory that the tensors which operators make under it have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        given = [each.untyped_storage() for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            if not tensor.is_meta and not any(tensor.untyped_storage() is storage for storage in given):
+                self.live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+                self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def _as_if_large(entry, ready):
+    from colo.check import plain, streaming
+
+    with mock.patch.object(plain, "_RESIDENT_BYTES", 0), mock.patch.object(streaming, "_SHELVED_BYTES", 0):
+        return entry(ready)
+
+
+def _bytes_beside_the_engine(ready):
+    def start_engine(built):
+        engine = type(ready).start_engine(ready, built)
+        engine.backward, engine.update = partial(unseen, engine.backward), partial(unseen, engine.update)
+        memory.__enter__()
+        return engine
+
+    def unseen(method, *args):
+        memory.__exit__(None, None, None)
+        try:
+            return method(*args)
+        finally:
+            memory.__enter__()
+
+    def build_model():
+        with torch.utils._python_dispatch._disable_current_modes():  # a custom model is built whole
+            return type(ready).build_model(ready)
+
+    memory = LiveBytes()
+    vars(ready).update(start_engine=start_engine, build_model=build_model)
+    try:
+        assert check(ready)["status"] == "finished"
+    finally:
+        memory.__exit__(None, None, None)
+    return memory.peak
+
+
+def test_the_check_of_a_large_model_holds_only_a_few_tensors_beside_the_engine(tmp_path):
+    job = make_job(tmp_path, make_data(tmp_path), net=Deep, mode="check", check_steps=2)
+    weights = sum(weight.nbytes for weight in Deep().parameters())
+    assert run(job, partial(_as_if_large, _bytes_beside_the_engine)) < weights / 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "outcome"),
+    [
+        ({"model": Tiny(layers=1), "precision": BF16(), "parallel": Zero()}, "finished"),
+        ({"model": Tiny(layers=1), "reparam": SpectralNorm()}, "finished"),
+        ({"net": ReachesItsWeightsOddly}, "finished"),
+        ({"net": OneSmallWrongGradient, "mesh": 2}, "the gradient of small.weight is off by 0.01 of its scale"),
+    ],
+)
+def test_a_large_model_is_judged_as_a_small_one_is(tmp_path, settings, outcome):
+    job = make_job(tmp_path, make_data(tmp_path), mode="check", check_steps=2, **settings)
+    assert outcome in run(job, partial(_as_if_large, _outcome))
+
+
+def test_the_plain_model_runs_without_tf32_and_leaves_the_switches_as_they_were(tmp_path):
+    def switches():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    class NotesSwitches(Net):
+        def forward(self, input_ids, labels, attention_mask=None):
+            seen.append(switches())
+            return super().forward(input_ids, labels)
+
+    seen = []
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        run(make_job(tmp_path, make_data(tmp_path), net=NotesSwitches, mode="check", check_steps=1), check)
+        assert seen[-1] == (False, False) and switches() == (True, True)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
