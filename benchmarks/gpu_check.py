@@ -30,6 +30,8 @@ BUDGET_S = 460  # which leaves time, within 8 minutes, to end a step that hangs 
 GOAL_SPEED, GOAL_MEMORY = 1.15, 0.8
 _MOST_GPUS = 8
 _LOSS_BOUND = 2e-2  # as for bf16 in mode=check
+# Just large enough that mode=check streams the plain model through the GPU, as it does for a real one.
+_LARGE_MODEL = "mesh=1 parallel=ddp model.hidden_size=2048 model.heads=16 model.layers=5"
 _DESCRIBE_GPUS = """
 import json, torch
 found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
@@ -218,7 +220,8 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
     sides = {side: benchmark_step(side, machine, scratch, logs, 0.35 * budget) for side in ("colo", "plain")}
     tests = tests_step(min(max(cores // 4, 1), 4), scratch, logs, budget)
     checks = []
-    for number, layout in enumerate(layouts(machine.ranks, machine.precision)):
+    large = [_LARGE_MODEL] if machine.device == "cuda" else []
+    for number, layout in enumerate([*large, *layouts(machine.ranks, machine.precision)]):
         checks.append(layout_step(number, layout, machine, scratch, logs, 0.25 * budget))
 
     environment, cancelled = step_environment(scratch, scratch / "site"), threading.Event()

@@ -19,7 +19,7 @@ class Step:
     limit_s: float  # so that a step that hangs leaves the others their time
     log: Path
     seconds: float = 0.0
-    failure: str | None = "not run: the time was used up"
+    failure: str | None = "not run: the time was used up, or the check was interrupted"
     note: str = ""
 
     def run(self, environment: dict[str, str], deadline: float, cancelled: threading.Event) -> None:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,8 +22,7 @@ from colo.check.referee import Referee, Step
 from colo.engine import Engine, StepResult
 from colo.job import Ready
 from colo.peers import Peers
-
-_MOST_OVERFLOWS = 40  # each halves the loss scale
+from colo.precision.loss_scale import LEAST_SCALE
 
 
 def check(ready: Ready) -> dict[str, Any]:
@@ -65,4 +65,10 @@ def check(ready: Ready) -> dict[str, Any]:
 
 
 def _backward(engine: Engine, batch: dict[str, Tensor]) -> StepResult:
-    return engine.backward(batch)
+    """Under fp16, repeats the step until the loss scale is low enough for its gradient. All ranks see the same."""
+    while True:
+        result = engine.backward(batch)
+        overflowed = math.isfinite(result.loss) and not math.isfinite(result.grad_norm)
+        if not overflowed or engine.loss_scale is None or engine.loss_scale.value <= LEAST_SCALE:
+            return result
+        engine.update()  # which only lowers the scale

@@ -111,7 +111,7 @@ class PlainModel:
         if isinstance(self._job.setup.precision, FP32) or weight.ndim < 2:
             return weight
         # The engine computes with rounded matrices. Small updates are not in those yet, which is no layout's fault.
-        return weight.copy_(weight.bfloat16())
+        return weight.copy_(weight.to(self._job.setup.precision.dtype))
 
     def _weights_on_device(self) -> contextlib.AbstractContextManager[None]:
         if self._streams:

@@ -15,7 +15,7 @@ from colo.errors import ColoError
 from colo.models import Tiny
 from colo.parallel import FSDP, Auto, Zero
 from colo.pipeline import OneFOneB
-from colo.precision import BF16
+from colo.precision import BF16, FP16
 from colo.reparam import LoRA, SpectralNorm, WeightNorm
 from tests.cli_harness import run_cli
 from tests.trainer.jobs import Block, Net, make_data, make_job, run
@@ -106,6 +106,34 @@ def test_a_right_layout_passes(tmp_path, settings):
 def test_a_wrong_model_is_caught_and_the_first_difference_named(tmp_path, settings, finding):
     assert finding in run(make_job(tmp_path, make_data(tmp_path), mesh=2, mode="check", **settings), _outcome)
     assert json.loads((tmp_path / "check.json").read_text())["status"] == "failed"
+
+
+class OverflowsAtFirst(Net):
+    """Its gradient overflows fp16 at the first loss scale. Its loss is 64 higher with a weight rounded to bf16."""
+
+    def __init__(self):
+        super().__init__()
+        self.almost_one = torch.nn.Parameter(torch.full((2, 2), 1 + 2**-10), requires_grad=False)
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        return 100 * super().forward(input_ids, labels) + 2**16 * (1 + 2**-10 - self.almost_one.float().mean())
+
+
+def _check_and_give_loss_scales(ready):
+    def start_engine(built):
+        engine = type(ready).start_engine(ready, built)
+        scales.extend([engine.loss_scale.value.item(), engine.loss_scale])
+        return engine
+
+    scales = []
+    object.__setattr__(ready, "start_engine", start_engine)
+    return _outcome(ready), scales[0], scales[1].value.item()
+
+
+def test_fp16_is_checked_with_its_own_rounding_and_after_its_overflows(tmp_path):
+    job = make_job(tmp_path, make_data(tmp_path), net=OverflowsAtFirst, mesh=2, precision=FP16(), mode="check")
+    outcome, first_scale, last_scale = run(job, _check_and_give_loss_scales)
+    assert outcome == "finished" and last_scale < first_scale
 
 
 def test_a_wrong_update_is_caught(tmp_path):
