@@ -73,18 +73,22 @@ class _Pool:
         self.folder.cleanup()
 
 
-def run_on_ranks(size, function, *args):
-    """Each rank's return value. ``function`` must be importable, and a failure on any rank fails the call."""
-    if size not in _pools:
+def run_on_ranks(size, function, *args, pool="cpu"):
+    """Each rank's return value. ``function`` must be importable, and a failure on any rank fails the call.
+
+    Work that changes its process for good, as a pretend GPU does, names a ``pool`` of its own.
+    """
+    key = pool, size
+    if key not in _pools:
         multiprocessing.set_forkserver_preload(_PRELOAD)
-        _pools[size] = _Pool(size)
+        _pools[key] = _Pool(size)
         atexit.unregister(_close_all)
         atexit.register(_close_all)
     try:
-        return _pools[size].run(function, args)
+        return _pools[key].run(function, args)
     except BaseException:
         # Other ranks may be stuck in a collective.
-        _pools.pop(size).close()
+        _pools.pop(key).close()
         raise
 
 

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeProcessGroup  # the import registers the backend
 
-from benchmarks.dry_run.sites import current_site
 from benchmarks.pretend_cuda import Gpu, memory
 from benchmarks.pretend_cuda.collectives import Message, Work
 from benchmarks.pretend_cuda.memory import Block, behind, block_of, map_tensors, on_device
 from benchmarks.pretend_cuda.operators import Call
+from benchmarks.pretend_cuda.sites import current_site
 from benchmarks.pretend_cuda.streams import Clock, Stream
 
 # Token ids, positions, masks and scalars keep their values, since code branches on them. The rest reads as zero.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ CUDA = torch.device("cuda", 0)
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 true_device: Callable[[Tensor], torch.device] = torch._C.TensorBase.device.__get__  # type: ignore[attr-defined]
+_empty = torch.empty  # before it is patched
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset
 
 
@@ -32,12 +34,13 @@ class Block:
         self.nbytes = nbytes
 
 
+@functools.cache
 def device() -> torch.device:
     return torch.device(NAME, 0)
 
 
 def on_device(value: Any) -> bool:
-    return isinstance(value, Tensor) and true_device(value).type == NAME
+    return isinstance(value, Tensor) and true_device(value) == device()
 
 
 def block_of(tensor: Tensor) -> Block:
@@ -62,7 +65,7 @@ def behind(tensor: Tensor) -> Tensor:
     block = block_of(tensor)
     if tensor.numel() and not block.nbytes:
         raise RuntimeError(f"A tensor of shape {tuple(tensor.shape)} is used after its storage was freed.")
-    view = torch.empty(0, dtype=tensor.dtype, device="cpu" if block.has_data else "meta")
+    view = _empty(0, dtype=tensor.dtype, device=block.backing.device)
     return view.set_(block.backing, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 

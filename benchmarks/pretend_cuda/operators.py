@@ -130,7 +130,8 @@ class Call:
         """``x[mask] = number`` needs no count of the mask."""
         if self.name == "index" or len(tensors_in(self.args[1])) != 1:
             return False
-        return self.args[2].numel() == 1 and not on_device(self.args[2])
+        # On CUDA the number stays on the host. torch puts it on any other device, so a device scalar passes too.
+        return self.args[2].ndim == 0
 
 
 def _is_dense(tensor: Tensor) -> bool:

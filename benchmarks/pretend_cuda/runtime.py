@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import importlib.util
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 import torch.utils._device
 from torch import Tensor
 
@@ -19,6 +18,7 @@ from benchmarks.pretend_cuda import gpu, memory
 from benchmarks.pretend_cuda.backend import translate
 from benchmarks.pretend_cuda.memory import CUDA
 from benchmarks.pretend_cuda.streams import Event, Stream
+from colo.kernels import update
 
 _GPUS_A_HOST = 8
 _H100 = {
@@ -44,7 +44,7 @@ def _patch_tensors() -> None:
     def reported_device(tensor: Tensor) -> torch.device:
         with torch._C.DisableTorchFunction():
             device = memory.true_device(tensor)
-        return CUDA if device.type == memory.NAME else device
+        return CUDA if device == memory.device() else device
 
     def record_stream(tensor: Tensor, stream: Stream) -> None:
         with torch._C.DisableTorchFunction():
@@ -178,6 +178,7 @@ def _patch_cuda_module() -> None:
     }
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)
+    torch.cuda.nccl.version = lambda: (2, 28, 0)  # torch logs it when a collective fails
     # Parts of torch ask the accelerator's own module, whatever their tensors say.
     for name in ("get_rng_state", "set_rng_state", "device", "current_stream", "synchronize"):
         setattr(getattr(torch, memory.NAME), name, replacements[name])
@@ -185,13 +186,10 @@ def _patch_cuda_module() -> None:
 
 def _patch_triton_launch() -> None:
     """Triton talks to the driver and not to torch, so the one function that launches colo's kernels is replaced."""
-    if not (importlib.util.find_spec("colo.kernels") and importlib.util.find_spec("colo.kernels.update")):
-        return
-    module: Any = importlib.import_module("colo.kernels.update")
-    true_launch = module.launch
+    true_launch = update.launch
 
     def launch(*args: Any, **kwargs: Any) -> Any:
         with gpu.current().simulating():
             return gpu.current().run_triton(true_launch, args, kwargs)
 
-    module.launch = launch
+    update.launch = launch

@@ -12,6 +12,7 @@ import torch
 # Modules that only pass a call on.
 _MACHINERY = (
     *("torch.", "contextlib", "benchmarks.pretend_cuda", "benchmarks.dry_run"),
+    *("tests.gpu.strict_gpu", "tests.gpu.nccl"),
     *("colo.compat", "colo.tensor.pool", "colo.tensor.hooks"),
 )
 
