@@ -117,6 +117,16 @@ def intercept_autograd_functions(intercept: Callable[..., Any]) -> Iterator[None
         torch.autograd.Function.apply = original  # type: ignore[method-assign]
 
 
+@contextmanager
+def mode_suspended(kind: type) -> Iterator[None]:
+    """Leave the innermost torch function mode for a while, if it is of this kind."""
+    if isinstance(torch.overrides._get_current_function_mode(), kind):
+        with torch.overrides._pop_mode_temporarily():
+            yield
+    else:
+        yield
+
+
 def pipeline_order(schedule: str, ranks: int, stages_per_rank: int, micro_batches: int) -> list[list[tuple[str, int]]]:
     """For each rank, the kind (F, B, I or W) and stage of each action, in the order that torch's schedule gives."""
     from torch.distributed import pipelining

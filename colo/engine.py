@@ -22,7 +22,7 @@ from colo.parallel.fsdp import FullyShardedModel
 from colo.parallel.graphs.emit import Runtime
 from colo.parallel.managed import ManagedModel
 from colo.parallel.weight import ShardedModel, Weight
-from colo.pipeline import batches, transport
+from colo.pipeline import batches, host_values, transport
 from colo.pipeline.dealing import Deal, GlobalBatch, deal
 from colo.pipeline.objective import Objective
 from colo.pipeline.runner import Runner, WholeModel, Work
@@ -108,6 +108,9 @@ def prepare(
         sharded.give_plain_weights(units if setup.compile else {})
         for path in plan.recomputed:
             blocks.recompute(units[path])
+        if device.type == "cuda":
+            for block in units.values() if setup.compile else find_blocks(model).values():
+                host_values.exempt(block)
     programs = None
     if plan.program and isinstance(sharded, ManagedModel):
         narrow_dtype = setup.precision.dtype if setup.precision.is_native(device.type) else None

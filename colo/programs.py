@@ -16,7 +16,7 @@ from colo.parallel.graphs.emit import Runtime
 from colo.parallel.lowering import LoweredStage, Lowering
 from colo.pipeline import batches
 from colo.pipeline.dealing import Deal, GlobalBatch
-from colo.pipeline.runner import Stage
+from colo.pipeline.runner import Stage, upload
 from colo.planner import Plan, plan_file, rewrites
 from colo.planner.graph import CaptureError
 from colo.planner.inventory import Inventory
@@ -36,9 +36,10 @@ _LOWERED_SHAPES = 256  # that are kept. Lowering for another is quick.
 @dataclasses.dataclass(frozen=True)
 class _Stage:
     lowered: LoweredStage
+    device: torch.device
 
     def __call__(self, batch: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
-        return self.lowered(batch, received, seed)
+        return self.lowered(upload(batch, self.device), received, seed)
 
     def border(self, outgoing: bool) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
         return self.lowered.outgoing if outgoing else self.lowered.incoming
@@ -145,4 +146,7 @@ class Programs:
             self._lowerings[program, training] = Lowering(
                 program, mine, self._runtime, self._setup.compile and training
             )
-        return {index: _Stage(stage) for index, stage in self._lowerings[program, training].stages_at(sizes).items()}
+        return {
+            index: _Stage(stage, self._runtime.device)
+            for index, stage in self._lowerings[program, training].stages_at(sizes).items()
+        }

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from colo.parallel.blocks import spare_buffers
 from colo.parallel.weight import ShardedModel
 from colo.pipeline import batches
+from colo.pipeline.host_values import HostValues
 from colo.pipeline.objective import Objective
 from colo.pipeline.timeline import Timeline
 from colo.pipeline.transport import Transport
@@ -40,7 +41,10 @@ class WholeModel:
 
     def __call__(self, batch: Any, received: Sequence[Tensor], seed: int) -> dict[str, Tensor]:
         reseed(self.device, seed)
-        results = self.objective(batch, self.with_metrics)
+        uploaded = upload(batch, self.device)
+        pairs = zip(batches.tensors_in(uploaded), batches.tensors_in(batch), strict=True)
+        with HostValues(pairs) if self.device.type == "cuda" else nullcontext():
+            results = self.objective(uploaded, self.with_metrics)
         return results if self.copies == 1 else {name: value / self.copies for name, value in results.items()}
 
     def border(self, outgoing: bool) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
@@ -107,7 +111,7 @@ class Runner:
             tensor.requires_grad_(has_grad and torch.is_grad_enabled())
         buffers = nullcontext() if work.share else spare_buffers(work.model)
         with self.timeline.span(action), buffers, self._model.forward_pass():
-            result = stage(self._uploaded(work.batch), received, work.seed)
+            result = stage(work.batch, received, work.seed)
         if index < self._last:
             self._transport.send(action.message, result)
             outputs = [t for t, (_, _, has_grad) in zip(result, stage.border(outgoing=True), strict=True) if has_grad]
@@ -145,18 +149,19 @@ class Runner:
             while deferred:
                 deferred.pop(0)()
 
-    def _uploaded(self, batch: Any) -> Any:
-        if self._device.type == "cuda":
-            # A copy from pageable memory may wait for the GPU's queue.
-            leaves, _, rebuild = batches.flatten(batch)
-            batch = rebuild([_pinned(leaf) for leaf in leaves])
-        return batches.to_device(batch, self._device)
-
     def _buffers(self, message: Message) -> list[Tensor]:
         forward, index, number = message
         border = self._work[number].stages[index].border(outgoing=not forward)
         wanted = [(shape, dtype) for shape, dtype, has_grad in border if forward or has_grad]
         return [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in wanted]
+
+
+def upload(batch: Any, device: torch.device) -> Any:
+    if device.type == "cuda":
+        # A copy from pageable memory may wait for the GPU's queue.
+        leaves, _, rebuild = batches.flatten(batch)
+        batch = rebuild([_pinned(leaf) for leaf in leaves])
+    return batches.to_device(batch, device)
 
 
 def _pinned(leaf: Any) -> Any:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from colo.planner.cluster import Cluster
 from colo.planner.graph import Operator, Sizes, Value
 from colo.planner.handlers import Site, Strategy, handler_for
@@ -121,7 +123,8 @@ class Pricing:
         kept = [value for value in handler.saved(op) if value.kind != "weight"] if kept is None else kept
         saved = (held + sum(site.numel(value) * self._saved_itemsize(op, value) for value in kept)) * trains
         weight_bytes = sum(size[value] for value in weights)
-        input_gradients = 0 if is_view else sum(size[v] for v in op.inputs if v.requires_grad and v.kind != "weight")
+        with_gradient = [v for v in op.inputs if v.requires_grad and v.kind != "weight" and not is_view]
+        input_gradients = sum(site.numel(v) * max(self.itemsize(v), self._read_itemsize(op, v)) for v in with_gradient)
         transfers = [self._transfer(*each) for each in handler.collectives(site) if trains or not each[3]]
         return PricedStrategy(
             forward_s=work_s + call_s + _seconds(transfers, backward=False),
@@ -175,7 +178,11 @@ class Pricing:
         # Packing and adding on this rank, and Python's bookkeeping.
         handling_s = (2 * used * 4 / self._bytes_per_s + 10 * self._call_s) if gathers or sums else 0.0
         # The norm reads the gradient; the update reads and writes it, the weight and the state.
-        update_s = stored * (20 + 8 * self.optimizer_tensors + 24 * (itemsize == 2)) / self._bytes_per_s * trains
+        # Only a CPU needs more passes to join and split a 16-bit weight.
+        joining = 24 if itemsize == 2 and self._on_cpu else 0
+        update_s = stored * (20 + 8 * self.optimizer_tensors + joining) / self._bytes_per_s * trains
+        fetched = used * itemsize if layout.streams or not resident else 0
+        prefetched = min(fetched, self.bucket_bytes)  # the next bucket is on its way meanwhile
         return PricedWeight(
             forward_s=_seconds(each_time, backward=False) + handling_s * layout.streams,
             backward_s=_seconds(each_time, backward=True) + 2 * handling_s * layout.streams,
@@ -188,8 +195,7 @@ class Pricing:
             optimizer_bytes=stored * 4 * self.optimizer_tensors * trains * resident,
             kept_bytes=used * itemsize * layout.kept,
             unreduced_bytes=(used if layout.kept else stored) * 4 * trains * resident,
-            gathered_bytes=used
-            * (itemsize * (layout.streams or not resident) + 4 * (self._emulated and itemsize == 2)),
+            gathered_bytes=fetched + prefetched + 4 * used * (self._emulated and itemsize == 2),
             reducing_bytes=(used * 4 * (bool(gathers) or not resident) + stored * 4 * bool(scatters or sums)) * trains,
         )
 
@@ -197,8 +203,17 @@ class Pricing:
         is_bf16 = value.narrow or (value.kind == "weight" and value.ndim > 1)
         return 2 if self._native and is_bf16 else value.dtype.itemsize
 
+    def _read_itemsize(self, op: Operator, value: Value) -> int:
+        """Of an input as the operator computes with it: under autocast, that may be a narrowed or widened copy."""
+        precision = handler_for(op).precision(op) if op.autocasts else "fp32"
+        if not self._native or value.dtype is not torch.float32 or precision == "any":
+            return self.itemsize(value)
+        return 2 if precision == "bf16" else 4
+
     def _saved_itemsize(self, op: Operator, value: Value) -> int:
-        """With bf16 weights, native or not, a linear layer's input and result are kept in bf16."""
+        if self._native:
+            return self.itemsize(value) if value in op.outputs else self._read_itemsize(op, value)
+        # Where bf16 products are emulated, a linear layer's input and result are still kept in bf16.
         projected = op.family == "colo.linear" or (value.producer and value.producer.family == "colo.linear")
         return self.precision.dtype.itemsize if projected else self.itemsize(value)
 

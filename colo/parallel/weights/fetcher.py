@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,12 @@ from colo.parallel.prefetch import Prefetcher
 from colo.parallel.traffic import ManagedWeight, Traffic
 from colo.planner.kernels import as_rows
 from colo.tensor import pool, rebuildable
+
+
+class _Narrowed(NamedTuple):
+    source: weakref.ref[Tensor]
+    version: int
+    copy: Tensor  # held for as long as its source lives
 
 
 class Fetcher:
@@ -34,7 +40,7 @@ class Fetcher:
         # Gradients bypass `.grad`. This input only makes autograd call back.
         self._anchor = torch.zeros((), device=device, requires_grad=True)
         self._blank = torch.zeros((), device=device)
-        self._narrowed: tuple[Any, int, Any] = (lambda: None, 0, lambda: None)
+        self._narrowed: _Narrowed | None = None
 
     def begin(self, training: bool) -> None:
         self.prefetcher.begin(training)
@@ -130,11 +136,19 @@ class Fetcher:
 
     def narrow(self, tensor: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """A 16-bit copy, shared by the products that read the same tensor one after another."""
-        source, version, copy = self._narrowed[0](), self._narrowed[1], self._narrowed[2]()
-        if source is not tensor or version != compat.version_of(tensor) or copy is None or copy.dtype is not dtype:
-            copy = pool.cast(tensor.detach(), dtype)
-            self._narrowed = weakref.ref(tensor), compat.version_of(tensor), weakref.ref(copy)
-        return copy
+        if tensor.dtype is dtype:
+            return tensor.detach()
+        last, version = self._narrowed, compat.version_of(tensor)
+        if last is None or last.source() is not tensor or last.version != version or last.copy.dtype is not dtype:
+            self._narrowed = None
+            last = self._narrowed = _Narrowed(
+                weakref.ref(tensor, self._forget), version, pool.copy(tensor.detach(), dtype)
+            )
+        return last.copy
+
+    def _forget(self, source: weakref.ref[Tensor]) -> None:
+        if self._narrowed and self._narrowed.source is source:
+            self._narrowed = None
 
     def track(self, weight: ManagedWeight) -> Tensor | None:
         """Count one more use that backward will come to. Returns an input for its autograd node, if it gets one."""

@@ -225,8 +225,10 @@ class AttentionHandler(OperatorHandler):
         op = site.op
         # On a CPU the fused kernel has no dropout and no gradient for the mask, so the scores are kept.
         unfused = on_cpu and (op["dropout"] > 0 or bool(op["mask"] and op["mask"].requires_grad))
-        scores = 4 * math.prod(site.shape(op["query"])[:-1]) * site.shape(op["key"])[-2] * unfused
-        return scores * (3 if op["dropout"] else 1), scores
+        queries = math.prod(site.shape(op["query"])[:-1])
+        scores = 4 * queries * site.shape(op["key"])[-2] * unfused
+        # A fused kernel keeps a log-sum-exp for each query.
+        return 4 * queries + scores * (3 if op["dropout"] else 1), scores
 
     def precision(self, op: Operator) -> str:
         return "bf16"

@@ -1,0 +1,39 @@
+"""The order of sends and receives is safe even if each one blocks its rank until the other end starts."""
+
+import pytest
+
+from colo.pipeline import GPipe, Interleaved, OneFOneB, ZeroBubble
+from colo.planner.timetable import Message, Timetable
+
+
+def run_with_blocking_transfers(timetable):
+    """Returns what is left for each rank once none can go on."""
+    positions, last = len(timetable.rows), timetable.stages - 1
+    todo = []
+    for row, due in zip(timetable.rows, timetable.transfers, strict=True):
+        todo.append([*due[0], *(item for action, after in zip(row, due[1:], strict=True) for item in (action, *after))])
+    made, arrived = set(), set()
+    while True:
+        left = sum(map(len, todo))
+        for items in todo:
+            if items and isinstance(items[0], Message):
+                message = items[0]
+                ends = todo[message.source % positions], todo[message.stage % positions]
+                if all(end[:1] == [message] for end in ends):
+                    assert message in made
+                    arrived.update(end.pop(0) for end in ends)
+            elif items:
+                kind, stage, number = action = items.pop(0)
+                if kind != "W" and stage != (0 if kind == "F" else last):
+                    assert Message(kind == "F", stage, number) in arrived
+                made.add(action.message if kind != "W" else None)
+        if left == sum(map(len, todo)):
+            return todo
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+@pytest.mark.parametrize("schedule", [GPipe(), OneFOneB(), Interleaved(), ZeroBubble(stages_per_rank=3), ZeroBubble()])
+def test_no_schedule_waits_for_itself(schedule, ranks):
+    for count in (ranks, 4 * ranks):
+        assert not any(run_with_blocking_transfers(schedule.timetable(ranks, count)))
+        assert not any(run_with_blocking_transfers(Timetable.forward_only(ranks, schedule.stages(ranks), count)))
