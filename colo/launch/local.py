@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import sys
 import tempfile
@@ -52,7 +53,8 @@ def in_child(function: Callable[[Job], T], job: Job) -> T:
     """Reading data and planning start threads and may touch a GPU, after which a process cannot fork ranks."""
     preload()
     work = partial(_call, function, job, threads_per_rank(job.setup.mesh.size))
-    later = ["wandb"] if job.logger is not None and job.mode == "train" else []
+    uses_wandb = job.logger is not None and job.mode == "train" and importlib.util.find_spec("wandb") is not None
+    later = ["wandb"] if uses_wandb else []
     return run_in_children(work, ["preparing the job"], meanwhile=partial(import_for_children, *later))
 
 

@@ -104,6 +104,7 @@ def make_hosts(folder, count):
 
 def test_one_rank_reads_the_data_for_each_cache_and_mends_a_damaged_one(tmp_path, start_hosts):
     first, sharing, apart = make_hosts(tmp_path, 3)
+    (first / "cache").mkdir()
     (sharing / "cache").symlink_to(first / "cache")
     load(apart / "rows.jsonl", CausalLM(), Custom(jobs.Bigram), cache_dir=str(apart / "cache" / "data"))
     (damaged,) = apart.glob("cache/data/*/input_ids.values")
