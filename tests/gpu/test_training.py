@@ -1,14 +1,20 @@
 """The engine's CUDA branches under the stand-in, against plain PyTorch on the CPU."""
 
 import copy
+import json
+import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import colo
 from benchmarks.pretend_cuda import gpu
 from colo.optim import SGD, AdamW
+from tests.cli_harness import TINY
+from tests.gpu import train
 from tests.gpu.stand_in import run_on_gpus
+from tests.harness import run_on_ranks
 from tests.parity import assert_matches, start
 from tests.reference import make_batch, make_model, train_plainly
 
@@ -108,3 +114,18 @@ def _close_in_16_bits(name, settings):
 )
 def test_16_bits_are_close_to_fp32_and_replicas_stay_bit_equal(name, settings):
     assert_replicas_are_bit_equal(_run(_close_in_16_bits, name, settings, noise=0.25))
+
+
+def _command(arguments):
+    dist.destroy_process_group()
+    sys.argv[1:] = arguments
+    with pytest.raises(SystemExit) as end:
+        train.main()
+    return end.value.code
+
+
+def test_the_command_line_trains_and_lowers_its_loss(tmp_path):
+    arguments = [*TINY, "mesh=2", "parallel=zero", "precision=bf16", "logger=none", f"hydra.run.dir={tmp_path}"]
+    assert run_on_ranks(1, _command, arguments, pool="command line") == [0]
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["val_loss"] < summary["initial_val_loss"]
