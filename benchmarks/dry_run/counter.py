@@ -155,6 +155,7 @@ class CountingGpu(Gpu):
         return map_tensors(lambda like: memory.tensor_on(self.allocate(like), like), results)
 
     def run_triton(self, launch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.counts.launches[current_site(), "copy_"] += 1  # the table of the tensors' addresses
         self.counts.launches[current_site(), "triton"] += 1
 
     def copy(self, target: Tensor, source: Tensor) -> None:

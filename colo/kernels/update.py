@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-BLOCK = 1024  # elements for each Triton program: eight to a thread, so that 16-bit loads are 16 bytes wide too
+BLOCK = 1024  # elements at a time: eight to a thread, so that loads of 16-bit numbers are 16 bytes wide too
+BLOCKS_PER_PROGRAM = 16
 
 
 class Storage(enum.IntEnum):
-    """What `launch`'s ``value`` and ``rest`` hold."""
+    """What ``value`` and ``rest`` hold."""
 
     FP32 = 0  # the fp32 weight, and nothing
     SPLIT = 1  # the bf16 weight, and its int16 remainder
@@ -28,33 +30,44 @@ class Rates(NamedTuple):
     weight_decay: float
 
 
-def launch(
-    storage: Storage,
-    value: Tensor,
-    rest: Tensor,
-    grad: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    corrections: Tensor,
-    index: int,
-    divisor: Tensor,
-    skip: Tensor,
-    rates: Rates,
-) -> None:
-    """Update one weight by ``grad / divisor``, unless ``skip`` is not 0. All tensors are contiguous, on one device.
+class Tensors(NamedTuple):
+    """One weight's: contiguous, and of one shape."""
 
-    Row ``index`` of the fp32 ``corrections`` holds 1 - beta1 ** step and 1 - beta2 ** step. ``divisor`` and ``skip``
-    are fp32 scalars.
+    value: Tensor
+    rest: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether the kernel can move all of them 16 bytes at a time."""
+        return self.grad.numel() % 8 == 0 and all(tensor.data_ptr() % 16 == 0 for tensor in self)
+
+
+def launch(
+    storage: Storage, weights: Sequence[Tensors], corrections: Tensor, divisor: Tensor, skip: Tensor, rates: Rates
+) -> None:
+    """Update all these weights by ``grad / divisor`` in one kernel, unless ``skip`` is not 0.
+
+    ``corrections`` [weights, 2] holds 1 - beta1 ** step and 1 - beta2 ** step. It and the two scalars are fp32.
     """
     from colo.kernels.update_triton import adamw  # Triton is slow to import, and a CPU's torch comes without it
 
-    if value.dtype is torch.bfloat16:
-        value = value.view(torch.int16)
-    count = grad.numel()
-    adamw[(-(-count // BLOCK),)](
-        *(value, rest, grad, exp_avg, exp_avg_sq, corrections, divisor, skip, index, count),
+    # A row for each weight: the first program that works on it, its number of elements, and its tensors' addresses.
+    rows, programs = [], 0
+    for tensors in weights:
+        count = tensors[0].numel()
+        rows.append([programs, count, *(tensor.data_ptr() for tensor in tensors)])
+        programs += -(-count // (BLOCK * BLOCKS_PER_PROGRAM))
+    table = torch.tensor(rows, pin_memory=skip.is_cuda).to(skip.device, non_blocking=True)
+    adamw[(programs,)](
+        *(table, len(rows), corrections, divisor, skip),
         # The differences are taken here, in double precision. In fp32, 1 - 0.999 is off in its fifth digit.
         *(rates.lr, 1 - rates.lr * rates.weight_decay, 1 - rates.beta1, rates.beta2, 1 - rates.beta2, rates.eps),
         STORAGE=int(storage),
+        ALIGNED=all(Tensors(*tensors).is_aligned for tensors in weights),
+        ROW_BITS=(len(rows) - 1).bit_length(),
         BLOCK=BLOCK,
+        BLOCKS=BLOCKS_PER_PROGRAM,
     )

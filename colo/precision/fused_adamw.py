@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, optim
 
 from colo import compat
 from colo.kernels import update
-from colo.kernels.update import Rates, Storage
+from colo.kernels.update import Rates, Storage, Tensors
 from colo.precision.stores import MasterStore, SplitStore, Store
 from colo.tensor.collectives import Group
 
@@ -24,7 +25,7 @@ def kernel_works(device: torch.device) -> bool:
     failed = 0
     try:
         rates = Rates(0.1, 0.9, 0.9, 1e-8, 0.0)
-        update.launch(Storage.FP32, weight, weight, grad, exp_avg, exp_avg_sq, corrections, 0, one, one, rates)
+        update.launch(Storage.FP32, [Tensors(weight, weight, grad, exp_avg, exp_avg_sq)], corrections, one, one, rates)
     except Exception as error:
         failed = 1
         logger.warning("Triton cannot run here (%s: %s), so AdamW takes more passes.", type(error).__name__, error)
@@ -49,17 +50,21 @@ def step(
     """``gradients`` has the store and the gradient for each of the optimizer's tensors that has one."""
     skip = skip.float()
     for group in optimizer.param_groups:
-        handles = [handle for handle in group["params"] if handle in gradients]
-        if not handles:
-            continue
-        states = [_state_of(optimizer, handle) for handle in handles]
         rates = Rates(*map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])))
-        corrections = _count_step([state["step"] for state in states], skip, rates)
-        for index, (handle, state) in enumerate(zip(handles, states, strict=True)):
-            store, grad = gradients[handle]
-            if grad.numel():
-                tensors = store.value, store.tensors[-1], grad.contiguous(), state["exp_avg"], state["exp_avg_sq"]
-                update.launch(_storage_of(store), *tensors, corrections, index, divisor, skip, rates)
+        # One launch serves the weights that are stored alike. An odd size would slow the others down, so it goes apart.
+        launches: dict[tuple[Storage, bool], list[tuple[Tensors, Tensor]]] = defaultdict(list)
+        for handle in group["params"]:
+            if handle in gradients:
+                (store, grad), state = gradients[handle], _state_of(optimizer, handle)
+                tensors = Tensors(
+                    store.value, store.tensors[-1], grad.contiguous(), state["exp_avg"], state["exp_avg_sq"]
+                )
+                launches[_storage_of(store), tensors.is_aligned].append((tensors, state["step"]))
+        for (storage, _), members in launches.items():
+            weights = [tensors for tensors, _ in members]
+            corrections = _count_step([count for _, count in members], skip, rates)
+            if any(tensors.grad.numel() for tensors in weights):
+                update.launch(storage, weights, corrections, divisor, skip, rates)
     # No tensor has a `.grad`, so this changes nothing. A scheduler expects to have seen it.
     optimizer.step()
 

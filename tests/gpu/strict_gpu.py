@@ -69,7 +69,8 @@ class StrictGpu(Gpu):
         if not all(on_device(tensor) and tensor.is_contiguous() for tensor in tensors):
             raise GpuFault("A Triton kernel is given a tensor that is on the host, or is not contiguous.")
         self._launch("a Triton kernel", [], tensors)
-        args = [behind(value) if on_device(value) else value for value in args]
+        # Only the weights and the scalars beside them are tensors. The rates are a named tuple, and stay one.
+        args = [memory.map_tensors(behind, value) if memory.tensors_in(value) else value for value in args]
         kwargs = {name: behind(value) if on_device(value) else value for name, value in kwargs.items()}
         # The interpreter runs each program in Python, so it gets few and large ones.
         block = min(1 << (max(tensor.numel() for tensor in tensors) - 1).bit_length(), _LARGEST_TRITON_BLOCK)

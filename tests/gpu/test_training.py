@@ -79,7 +79,7 @@ def _matches_under_adamw():
 def test_the_triton_update_matches_torchs_adamw():
     pytest.importorskip("triton")
     # colo falls back on torch's optimizer if its kernel fails, which would match too.
-    assert min(run_on_gpus(2, _matches_under_adamw)) > 10
+    assert min(run_on_gpus(2, _matches_under_adamw)) >= 2  # one in each step
 
 
 def _relative_error(actual, expected):
