@@ -4,9 +4,13 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import colo
+from colo.precision import fused_adamw
 from tests.cli_harness import TINY, run_cli
 from tests.parity import assert_matches, start
+from tests.precision.test_updates import Dot
 from tests.reference import adamw, make_batch, make_model, train_plainly
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
@@ -29,26 +33,60 @@ def test_one_gpu_matches_the_cpu(name, settings):
     assert_matches(make_model(name), batches, evaluate=make_batch(name, 3), device="cuda", clip_norm=0.2, **settings)
 
 
+def test_convolutions_are_exact_in_fp32():
+    assert_matches(make_model("resnet"), [make_batch("resnet")], device="cuda", parallel="ddp")
+
+
 @pytest.mark.parametrize("parallel", ["ddp", "auto"])
-def test_bf16_gradients_are_close_to_fp32(parallel):
-    model, batch = make_model("llama"), make_batch("llama")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bit_gradients_are_close_to_fp32_at_a_real_length(precision, parallel):
+    model, batch = make_model("llama"), make_batch("llama", 4, 1024)
     _, gradients = train_plainly(copy.deepcopy(model), [batch])
-    engine = start(model, batch, device="cuda", precision="bf16", parallel=parallel)
+    engine = start(model, batch, device="cuda", precision=precision, parallel=parallel, micro_batches=2)
     norm = engine.backward(batch).grad_norm.item()
     error = sum((gradient - gradients[name]).square().sum() for name, gradient in engine.full_gradients()).sqrt()
     assert 1e-4 < error / norm < 0.03
 
 
-def test_a_steady_step_never_waits_for_the_gpu():
-    batch = {key: value.pin_memory() for key, value in make_batch("llama").items()}
-    engine = start(make_model("llama"), batch, adamw, device="cuda", precision="bf16", clip_norm=1.0)
+@pytest.mark.parametrize("parallel", ["ddp", "auto"])
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_attention_needs_no_math_kernel(name, parallel):
+    batches = [make_batch(name, 4, 18, padded=padded) for padded in (True, False)]
+    engine = start(make_model(name), batches[0], device="cuda", parallel=parallel)
+    for batch in batches:
+        engine.backward(batch)  # which captures, on the CPU
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
+            assert engine.step(batch).loss.isfinite()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "bf16_master"])
+@pytest.mark.parametrize("shape", [(300, 512), (37, 41)])
+def test_the_update_kernel_runs_and_matches_torch(shape, precision):
+    assert fused_adamw.kernel_works(torch.device("cuda"))
+    torch.manual_seed(0)
+    # Whole numbers, which a 16-bit gradient holds exactly.
+    plain, batches = Dot(torch.randn(shape)), [{"x": torch.randint(-9, 9, (1, *shape)).float()} for _ in range(4)]
+    engine = colo.prepare(copy.deepcopy(plain), adamw, precision=precision, device="cuda", clip_norm=1.0)
+    train_plainly(plain, batches, adamw, clip_norm=1.0)
+    for batch in batches:
+        engine.step(batch)
+    torch.testing.assert_close(engine.state_dict()["weight"], plain.weight.detach(), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("parallel", ["auto", "ddp"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_steady_step_never_waits_for_the_gpu(precision, parallel):
+    batch = make_batch("llama", padded=True)
+    engine = start(
+        make_model("llama"), batch, adamw, device="cuda", precision=precision, parallel=parallel, clip_norm=1.0
+    )
     before = [engine.step(batch).loss.item() for _ in range(2)]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        result = engine.step(batch)
+        results = [engine.step(batch) for _ in range(4)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert result.loss.item() < before[0]
+    assert results[-1].loss.item() < before[0]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -51,12 +51,12 @@ def in_model_code() -> Iterator[None]:
 
 def _suits_flash(query: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     in_16_bits = torch.is_autocast_enabled("cuda") or query.dtype.itemsize == 2
-    return (
-        mask is None
-        and in_16_bits
-        and query.shape[-1] == value.shape[-1] <= _FLASH_HEAD_WIDTH
-        and torch.cuda.get_device_capability(query.device)[0] >= 8
-    )
+    return mask is None and in_16_bits and query.shape[-1] == value.shape[-1] <= _FLASH_HEAD_WIDTH and _has_flash()
+
+
+@torch.compiler.assume_constant_result
+def _has_flash() -> bool:
+    return torch.cuda.get_device_capability()[0] >= 8
 
 
 def _for_each_head(grouped: Tensor, heads: int) -> Tensor:

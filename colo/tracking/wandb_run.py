@@ -23,7 +23,7 @@ _START_TIMEOUT_S = 30
 _FINISH_TIMEOUT_S = 60
 # W&B makes a section of each prefix.
 _SECTIONS = {
-    "train": ("loss", "grad_norm", "lr", "tokens", "epoch"),
+    "train": ("loss", "grad_norm", "loss_scale", "lr", "tokens", "epoch"),
     "speed": ("step_s", "tokens_per_s", "mfu", "bubble"),
     "memory": ("peak_memory_mib",),
 }
