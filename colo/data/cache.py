@@ -19,7 +19,8 @@ from colo.paths import cache_dir
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+# Raise this whenever the same files and settings would be encoded differently, so that older entries go unused.
+FORMAT_VERSION = 2
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -70,6 +71,12 @@ class Store:
 
     def values(self, name: str) -> np.ndarray:
         return self._maps[name][0]
+
+    def lengths(self, name: str, indices: np.ndarray) -> np.ndarray:
+        """The lengths of these rows in one column. No row is read."""
+        _, ends = self._maps[name]
+        starts = np.where(indices > 0, ends[indices - 1], 0)
+        return ends[indices] - starts
 
     def row(self, index: int) -> dict[str, np.ndarray]:
         return {

@@ -69,10 +69,7 @@ class Split:
         if self.width:
             return set()
         indices = self._indices(places)
-        return {
-            int(np.argmax(ends[indices] - np.where(indices, ends[indices - 1], 0)))
-            for _, ends in self.store._maps.values()
-        }
+        return {int(np.argmax(self.store.lengths(name, indices))) for name in self.store.columns}
 
     def longest(self, name: str) -> int:
         return self.width or self.store.columns[name]["longest"]
@@ -123,6 +120,8 @@ class Corpus:
     shuffle: bool
     seed: int
     label_names: tuple[str, ...] | None = None
+    # The tokens that end a trained answer or turn. A chat template's may differ from the tokenizer's own end token.
+    stop_token_ids: tuple[int, ...] = ()
 
     @property
     def train_rows(self) -> int:

@@ -34,6 +34,11 @@ class Tokenizer(ABC):
     def dtype(self) -> np.dtype:
         return np.min_scalar_type(self.vocab_size - 1)
 
+    @property
+    def marker_ids(self) -> frozenset[int]:
+        """The tokens that give a text its structure and are no part of any word, such as the one that ends a turn."""
+        return frozenset(self.special_ids)
+
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's ids, with no special id added."""
@@ -139,6 +144,12 @@ class Pretrained(Tokenizer):
             raise ColoError(f"The tokenizer in {name} has no vocabulary. Add its files, or set data.tokenizer=bytes.")
         self._word = loaded.decode([next(i for i in range(self.vocab_size - 1, -1, -1) if self._is_plain(i))])
         self.prefix, self.suffix = self._surroundings("text")
+
+    @property
+    def marker_ids(self) -> frozenset[int]:
+        # Many chat tokenizers add their turn markers without calling them special. Some add runs of spaces too.
+        added = {index for token, index in self._loaded.get_added_vocab().items() if token.strip()}
+        return frozenset(added.union(self.special_ids))
 
     def _surroundings(self, side: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         bare, whole = (self._call(**{side: self._word}, add_special_tokens=add)["input_ids"] for add in (False, True))

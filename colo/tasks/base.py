@@ -53,6 +53,7 @@ class Tally:
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
         self.labels: dict[str, Label] = {}
+        self.stop_token_ids: set[int] = set()
 
     def note(self, fate: str, row: Row) -> None:
         self.counts[fate] += 1

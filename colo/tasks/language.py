@@ -37,8 +37,11 @@ class CausalLM(Task):
 
     def _encode_answers(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
         limit = encoding.seq_len
+        markers = tokenizer_of(encoding).marker_ids
         for row in rows:
             ids, marked = self._mark_answer(row, encoding)
+            ends_answer = marked & ~np.append(marked[1:], False)
+            tally.stop_token_ids.update(markers.intersection(ids[ends_answer].tolist()))
             if len(ids) > limit:
                 tally.note("truncated", row)
             if not marked[1:limit].any():

@@ -55,7 +55,7 @@ def load_corpus(data: Data, task: Task, model: Model, seed: int) -> Corpus:
         names, classes = number_classes(seen, limits.label_names, first.classes)
         splits = [replace(split, classes=each) for split, each in zip(splits, classes, strict=True)]
     train, val = splits if len(splits) == 2 else _hold_out(splits[0], data)
-    corpus = Corpus(task, encoding, train, val, data.shuffle, seed, names)
+    corpus = Corpus(task, encoding, train, val, data.shuffle, seed, names, tuple(stores[0].facts["stop_token_ids"]))
     _check_vocabulary(corpus, limits)
     logger.info(
         "Data: %s rows to train on and %s to evaluate, from %s (%s%s).",

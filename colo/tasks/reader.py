@@ -106,6 +106,7 @@ class Reader:
 
             yield from task.encode(counted(), encoding, tally)
             facts.update(counts=tally.counts, first=tally.first, labels=tally.labels)
+            facts["stop_token_ids"] = sorted(tally.stop_token_ids)
 
         how = {
             "task": [task.name, task.recipe()],

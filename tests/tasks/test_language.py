@@ -195,3 +195,14 @@ def test_a_batch_made_without_data_is_shaped_like_a_real_one(tmp_path, task):
     real = load(write_jsonl(tmp_path / "a.jsonl", [record]), task, seq_len=16).train_batch(0, 3)
     blank = example_batch(Data(seq_len=16), task, Tiny(), 3)
     assert {k: (v.shape, v.dtype) for k, v in blank.items()} == {k: (v.shape, v.dtype) for k, v in real.items()}
+
+
+def test_the_token_that_ends_a_trained_turn_is_known_from_the_cache_too(tmp_path):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", chat_template=TEMPLATES["ordinary"].replace("</s>", "<eot>"))
+    tokenizer.add_tokens(["<eot>"])
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": CHAT}])
+    for _ in range(2):
+        corpus = load(path, tokenizer=str(tmp_path / "tokenizer"))
+        assert corpus.stop_token_ids == (tokenizer.convert_tokens_to_ids("<eot>"),)
+    assert load(path).stop_token_ids == (END,)
