@@ -10,15 +10,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # torch 2.13 renamed these two.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+# What a torch function mode is handed for `tensor.data` and for `tensor.data = other`.
+GET_DATA: Any = torch.Tensor.data.__get__  # type: ignore[attr-defined]
+SET_DATA: Any = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
 
 def subclasses_disabled() -> AbstractContextManager[Any]:
     """Within this context a tensor subclass's ``__torch_function__`` is not called."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def torch_functions_disabled() -> AbstractContextManager[Any]:
+    """Likewise for modes."""
+    return torch._C.DisableTorchFunction()
 
 
 def subclasses_enabled() -> bool:
@@ -47,6 +57,12 @@ def version_of(tensor: torch.Tensor) -> int:
 def local_tensor(distributed: Any) -> torch.Tensor:
     """A DTensor's own shard, outside autograd."""
     return distributed._local_tensor.detach()
+
+
+def reset_fsdp(root: Any) -> None:
+    """Let FSDP2 start afresh after a pass that failed. Older releases do so at the next forward pass."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
 
 
 def scales_in_kernel(optimizer: torch.optim.Optimizer) -> bool:
@@ -78,7 +94,7 @@ def mark_static(tensor: torch.Tensor, dims: Sequence[int]) -> None:
 def exact_convolutions() -> Iterator[None]:
     """cuDNN rounds fp32 operands to TF32 by default. Matrix products do so only if asked, and then this does too."""
     cudnn: Any = torch.backends.cudnn
-    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if products_use_tf32():
         yield
         return
     before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
@@ -89,6 +105,10 @@ def exact_convolutions() -> Iterator[None]:
     finally:
         cudnn.allow_tf32 = before == ("tf32", "tf32")
         cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
+
+
+def products_use_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def cpu_has_bf16() -> bool:
@@ -162,6 +182,10 @@ def same_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.untyped_storage()._cdata == other.untyped_storage()._cdata
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
 def loopback_group(store: Any, rank: int, size: int) -> Any:
     """A gloo group that is no part of the world and listens on loopback only."""
     gloo: Any = dist.ProcessGroupGloo
@@ -184,6 +208,58 @@ def without_stack_traces() -> Iterator[None]:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def global_module_hooks() -> list[int]:
+    """The numbers of the hooks that run for every module."""
+    module: Any = torch.nn.modules.module
+    return [*module._global_forward_hooks, *module._global_forward_pre_hooks]
+
+
+def member_of(module: torch.nn.Module, name: str) -> Any:
+    """An attribute, submodule or buffer as it is stored, with no property called. None for a weight."""
+    for table in (vars(module), module._modules, module._buffers):
+        if name in table:
+            return table[name]
+    return getattr(type(module), name, None)
+
+
+def is_buffer(module: torch.nn.Module, name: str) -> bool:
+    return module._buffers.get(name) is not None
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call of an aten operator changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    written = []
+    for position, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            written.append(args[position] if position < len(args) else kwargs.get(argument.name))
+    return written
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_other_holders(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares this one's memory."""
+    # The tensor is one holder, and the storage object that is asked is another.
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def is_profiling() -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,12 +15,14 @@ from colo import compat
 from colo.errors import ColoError
 from colo.parallel import blocks
 from colo.parallel.weight import ReadShare, Weight
+from colo.parallel.weights import changes
 from colo.planner.inventory import Entry, Inventory, find_blocks, install, tensor_at
 from colo.planner.plan import Plan
 from colo.precision import Precision
 from colo.precision.stores import Memory, Store
 from colo.tensor import ShardingSpec, groups, rebuildable
 from colo.tensor.collectives import Group
+from colo.tensor.hooks import replace_tensors, tensors_in
 from colo.tensor.rebuild import rebuild_for_backward
 
 _CURE = "Use parallel=zero, which shards as much and follows any code."
@@ -55,6 +57,10 @@ class FullyShardedModel:
         mixed = precision.dtype is not torch.float32
         policy = MixedPrecisionPolicy(precision.dtype if mixed else None, torch.float32, cast_forward_inputs=False)
         self._units = _units(model, inventory)
+        for module in model.modules():
+            # FSDP2 cannot reduce a sparse gradient, and every other strategy makes it dense too.
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                module.sparse = False
         specs = {name: ShardingSpec(mesh, plan.layouts[name].stored) for name in self._entries}
         # A unit at a time, so that a rank never has room for more than one whole. It reads only its own shards.
         for number, (path, entries) in enumerate(self._units.items()):
@@ -68,7 +74,9 @@ class FullyShardedModel:
                     compat.local_tensor(tensor_at(model, entry.paths[0])).copy_(shard)
             unit.register_forward_pre_hook(functools.partial(self._before_gather, number), prepend=True)
             unit.register_forward_pre_hook(functools.partial(self._after_gather, entries))
+            blocks.wrap_forward(unit, _InPlaceSafe(unit).run)
         self._sharded = {name: tensor_at(model, entry.paths[0]) for name, entry in self._entries.items()}
+        self._installed = dict(model.named_parameters(remove_duplicate=False))
         self._gathered: dict[str, Tensor] = {}
         self.weights = {
             name: Weight(
@@ -81,6 +89,17 @@ class FullyShardedModel:
             )
             for name, entry in self._entries.items()
         }
+
+    def take_changes(self) -> None:
+        for path in changes.replaced_weights(self._model, self._installed):
+            raise changes.refusal_of_new_weight(path)
+
+    def show_changes(self) -> None:
+        pass  # the caller sees the fp32 shards themselves
+
+    def allow_for(self, changed_weights: list[str], uses_data: bool) -> None:
+        if changed_weights:
+            raise changes.refusal_of_change_in_forward(changed_weights[0])
 
     def give_plain_weights(self, compiled: Mapping[str, nn.Module]) -> None:
         """FSDP2 casts every weight. Vectors compute in fp32, and so do matrices where bf16 products are emulated."""
@@ -95,9 +114,14 @@ class FullyShardedModel:
     def running(self, training: bool, lowered: bool) -> Iterator[None]:
         for parameter in self._sharded.values():
             parameter.grad = None
-        yield
-        for path in self._units:
-            self._model.get_submodule(path).reshard()  # type: ignore[operator]
+        try:
+            yield
+        except BaseException:
+            compat.reset_fsdp(self._model)
+            raise
+        finally:
+            for path in self._units:
+                self._model.get_submodule(path).reshard()  # type: ignore[operator]
         for name, parameter in self._sharded.items():
             if parameter.grad is not None:
                 self.weights[name].grad, parameter.grad = compat.local_tensor(parameter.grad), None
@@ -145,6 +169,42 @@ class FullyShardedModel:
         if (differs := self._ranks.differs(used).nonzero()).numel():
             name = names[int(differs[0])]
             raise ColoError(f"Only some ranks' batches use {name}, which parallel=fsdp cannot follow. {_CURE}")
+
+
+class _InPlaceSafe:
+    """Lets a unit change its inputs and results in place, as it may without FSDP2.
+
+    FSDP2 hands a unit views of its inputs, which autograd forbids changing. It also hooks the unit's results to gather
+    the weights for backward, and a view loses its hook when it is changed.
+    """
+
+    def __init__(self, unit: nn.Module) -> None:
+        self._originals: list[Tensor] = []
+        self._changing: set[int] | None = None  # which inputs the unit changes. Until that is known, all are copied
+        unit.register_forward_pre_hook(self._remember, prepend=True, with_kwargs=True)
+
+    def _remember(self, unit: nn.Module, args: Any, kwargs: Any) -> None:
+        self._originals = list(tensors_in((args, kwargs)))
+
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        originals, self._originals = self._originals, []
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        inputs, copies = list(tensors_in((args, kwargs))), {}
+        for position, tensor in enumerate(inputs):
+            if tensor.requires_grad and (self._changing is None or position in self._changing):
+                copies[position] = tensor.clone()
+        stand_ins = {id(inputs[position]): copy for position, copy in copies.items()}
+        result = forward(*replace_tensors(args, stand_ins), **replace_tensors(kwargs, stand_ins))
+
+        changed = {position for position, copy in copies.items() if compat.version_of(copy)}
+        self._changing = changed | (self._changing or set())
+        for position in changed if originals else ():
+            originals[position].copy_(copies[position])  # the caller may read it again
+        views = [tensor for tensor in tensors_in(result) if tensor.requires_grad and compat.is_view(tensor)]
+        if views and (isinstance(result, Tensor) or type(result) in (tuple, list, dict)):
+            return replace_tensors(result, {id(view): view.clone() for view in views})
+        return result
 
 
 def _units(model: nn.Module, inventory: Inventory) -> dict[str, list[Entry]]:

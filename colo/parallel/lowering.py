@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
-from colo.parallel.blocks import checkpointed
 from colo.parallel.graphs.emit import Converter, Emitter, Runtime, Seed, converter, plain_weight
 from colo.parallel.graphs.wiring import Call, Layouts, Operand, StageWiring
+from colo.parallel.recomputation import checkpointed
 from colo.planner.graph import Sizes, Value
 from colo.planner.inventory import install, tensor_at
 from colo.planner.program import Program

@@ -16,9 +16,10 @@ from colo.errors import ColoError
 from colo.parallel import blocks
 from colo.parallel.traffic import ManagedWeight, Traffic, in_buckets
 from colo.parallel.weight import ReadShare, Weight
+from colo.parallel.weights import changes
 from colo.parallel.weights.fetch_on_use import FetchOnUse
 from colo.parallel.weights.fetcher import Fetcher
-from colo.planner.inventory import Inventory, install
+from colo.planner.inventory import Inventory, install, put
 from colo.planner.plan import Plan
 from colo.precision import Precision
 from colo.precision.stores import Memory
@@ -40,7 +41,8 @@ class ManagedModel:
         device: torch.device,
         bucket_mb: float,
     ) -> None:
-        self._precision, self._device, self._plan = precision, device, plan
+        self._model, self._precision, self._device, self._plan = model, precision, device, plan
+        self._entries = inventory.weights
         self._parameters: dict[str, ColoParameter] = {}
         managed: dict[str, ManagedWeight] = {}
         position = world_rank() // plan.stage_mesh.size
@@ -59,10 +61,12 @@ class ManagedModel:
             store = precision.store(spec.local_shape(entry.shape), entry.matrix, exact, memory)
             managed[name] = ManagedWeight(name, entry.shape, spec, entry.trainable, store, memory, layout=layout)
             managed[name].write(read(name, spec))
-            self._parameters[name] = ColoParameter(store.value, spec, entry.shape, entry.trainable, entry.paths)
+            self._parameters[name] = _parameter_for(managed[name], entry.paths)
             install(model, entry, self._parameters[name])
         self.weights: dict[str, Weight] = dict(managed)
         self._managed = managed
+        self._installed = dict(model.named_parameters(remove_duplicate=False))
+        self._changed_in_forward: list[ManagedWeight] = []
         eager = plan.program is None
         self._traffic = Traffic(list(managed.values()), plan.stage_mesh, device, int(bucket_mb * 2**20), eager)
         by_parameter = {id(self._parameters[name]): weight for name, weight in managed.items()}
@@ -84,12 +88,32 @@ class ManagedModel:
             seats = range(plan.stage_mesh.size)
             groups.make_groups(self._sharers(plan.holders(name), seat) for name in plan.layouts for seat in seats)
 
+    def take_changes(self) -> None:
+        for weight in self._managed.values():
+            weight.take_back()
+        for path, new in changes.replaced_weights(self._model, self._installed).items():
+            self._take_values(path, new)
+        self._take_assigned_data()
+
+    def show_changes(self) -> None:
+        for weight in self._managed.values():
+            if weight.loan is not None:
+                weight.loan.copy_(weight.read())
+
+    def allow_for(self, changed_weights: list[str], uses_data: bool) -> None:
+        # Where weights are fetched, `FetchOnUse` has already refused any change that it could not follow.
+        changed = (name for name, entry in self._entries.items() if set(entry.paths).intersection(changed_weights))
+        self._changed_in_forward = [self._managed[name] for name in changed]
+        if uses_data:
+            self.fetcher.distrust_versions()
+
     @contextmanager
     def running(self, training: bool, lowered: bool) -> Iterator[None]:
         self._traffic.begin(training)
         self.fetcher.begin(training)
-        self._hook.begin()
-        self._check_parameters()
+        self._hook.begin(gives_whole=self._plan.program is not None and not lowered)
+        with compat.subclasses_disabled():
+            self._check_parameters()
         # A lowered graph needs no hook to find its weights. But the caller's own hooks must see them being used.
         self._calls_fetcher = lowered and not hooks.any_active()
         with use_hooks(self._hook) if self._fetches and not self._calls_fetcher else nullcontext():
@@ -97,10 +121,15 @@ class ManagedModel:
         with torch.no_grad():
             self.fetcher.prefetcher.finish()
             if training:
-                self._collect_strays()
+                with compat.subclasses_disabled():
+                    self._collect_strays()
             self._traffic.finish(training)
             if training:
                 self._sum_across_stages()
+            self.take_changes()
+            # Each rank has changed these by its own rows. As with buffers, the first rank's count.
+            for weight in self._changed_in_forward:
+                Group.world().broadcast(weight.store.value, 0)
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
@@ -131,6 +160,30 @@ class ManagedModel:
     def operand(self, name: str, hooked: bool = True) -> ManagedWeight | Tensor:
         """A weight for a lowered graph: itself, or its parameter where hooks are to see how it is used."""
         return self._parameters[name] if hooked and not self._calls_fetcher else self._managed[name]
+
+    def _take_values(self, path: str, new: Tensor) -> None:
+        """The caller has put another tensor in the place of a frozen weight, perhaps with its whole module."""
+        entry = next(entry for entry in self._entries.values() if path in entry.paths)
+        weight = self._managed.get(entry.name)
+        is_shard = isinstance(new, ColoParameter)
+        if is_shard and weight and new.spec == weight.spec and new.full_shape == entry.shape:  # type: ignore[attr-defined]
+            weight.write(new.detach().float())
+        elif is_shard or new.shape != entry.shape or len(entry.paths) > 1:
+            raise changes.refusal_of_new_weight(path)
+        elif weight:
+            weight.write(weight.spec.shard(new.detach()).float())
+        put(self._model, path, self._installed[path])
+
+    def _take_assigned_data(self) -> None:
+        """After ``weight.data = other`` the parameter has left the memory that the optimizer updates."""
+        with compat.subclasses_disabled():
+            for name, parameter in self._parameters.items():
+                weight = self._managed[name]
+                if parameter.data_ptr() != weight.store.value.data_ptr():
+                    if parameter.shape != weight.store.value.shape:
+                        raise changes.refusal_of_new_weight(name)
+                    weight.write(parameter.detach())
+                    parameter.data = weight.store.value
 
     def _check_parameters(self) -> None:
         for name, parameter in self._parameters.items():
@@ -167,6 +220,15 @@ class ManagedModel:
         shared = (w for w in self._managed.values() if w.trainable and len(self._plan.holders(w.name)) > 1)
         for holders, bucket in sorted(in_buckets(shared, lambda w: self._plan.holders(w.name)), key=lambda b: b[0]):
             self._traffic.sum_grads(bucket, Group(self._sharers(holders, world_rank() % self._plan.stage_mesh.size)))
+
+
+def _parameter_for(weight: ManagedWeight, paths: tuple[str, ...]) -> ColoParameter:
+    arguments = weight.store.value, weight.spec, weight.shape, weight.trainable, paths
+    if weight.store.in_place:
+        return ColoParameter(*arguments)
+    parameter = changes.NarrowParameter(*arguments)
+    parameter.exact = weight.lend  # type: ignore[attr-defined]
+    return parameter
 
 
 def _travelling_bytes(inventory: Inventory, specs: Mapping[str, ShardingSpec], precision: Precision) -> list[int]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from colo import compat
 from colo.parallel.weight import Weight
 from colo.parallel.weights.copies import Copier, StreamCopier
 from colo.parallel.weights.votes import Round, Votes
@@ -30,6 +31,7 @@ class ManagedWeight(Weight):
     unreduced: Tensor | None = None  # this rank's gradient so far, in the shape that operators see
     open_uses: int = 0  # forward uses that backward has yet to reach
     grad_home: Tensor | None = None  # where an offloaded weight's gradient rests
+    loan: Tensor | None = None  # the exact value of a 16-bit weight, while the caller's loop looks at it
     used_shape: tuple[int, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -39,6 +41,24 @@ class ManagedWeight(Weight):
         self.all_reduced_axes = layout.all_reduced_axes(mesh)
         # How many ranks compute the same share of its gradient.
         self.copies = math.prod(mesh.shape[axis] for axis in layout.averaged_axes(mesh))
+
+    def lend(self) -> Tensor:
+        if self.loan is None:
+            with torch.inference_mode(False):
+                self.loan = self.read().clone()
+        return self.loan
+
+    def take_back(self) -> None:
+        """Store what the caller has made of the loan. It stays open for as long as the caller holds a view of it."""
+        if self.loan is not None:
+            super().write(self.loan)
+            if not compat.has_other_holders(self.loan):
+                self.loan = None
+
+    def write(self, exact: Tensor) -> None:
+        super().write(exact)
+        if self.loan is not None:
+            self.loan.copy_(exact)
 
     @functools.cached_property
     def split(self) -> Split:

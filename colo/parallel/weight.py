@@ -61,6 +61,15 @@ class ShardedModel(Protocol):
 
     weights: dict[str, Weight]
 
+    def take_changes(self) -> None:
+        """Take over, or refuse, what the caller has done to the model's weights since the engine last ran."""
+
+    def show_changes(self) -> None:
+        """After an update, refresh the copies of weights that the caller still holds."""
+
+    def allow_for(self, changed_weights: list[str], uses_data: bool) -> None:
+        """Allow for, or refuse, a forward pass that changes the weights at these paths, or takes a tensor's `.data`."""
+
     def running(self, training: bool, lowered: bool) -> AbstractContextManager[Any]:
         """Around all passes of a step, which are a plan's graphs if ``lowered``, and else the model's own forward.
 

@@ -69,6 +69,40 @@ def take_rows(batch: Any, start: int, stop: int, dims: _Dims = None) -> Any:
     return rebuild(_slice(leaves, _layout(leaves, paths, dims)[1], start, stop))
 
 
+def copy_rows(batch: Any, rows: Sequence[int], dims: _Dims = None) -> Any:
+    """Return these rows, and the shared values, in tensors of their own."""
+    leaves, paths, rebuild = flatten(batch)
+    copies = []
+    for leaf, dim in zip(leaves, _layout(leaves, paths, dims)[1], strict=True):
+        if dim is None:
+            copies.append(leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf)
+        elif isinstance(leaf, torch.Tensor):
+            copies.append(leaf.detach().index_select(dim, torch.tensor(rows, device=leaf.device)))
+        elif isinstance(leaf, np.ndarray):
+            copies.append(leaf.take(rows, dim))
+        else:
+            copies.append(type(leaf)(leaf[row] for row in rows))
+    return rebuild(copies)
+
+
+class SharedValues:
+    """Remembers the values that all rows share, so that none is cut when a later batch happens to have its length."""
+
+    def __init__(self, declared: _Dims) -> None:
+        self._declared = dict(declared or {})
+        self._paths: set[str] = set()
+
+    def dims_of(self, batch: Any) -> dict[str, int | None]:
+        """The declared dimensions, and None for each value that an earlier batch has shown to be shared."""
+        leaves, paths, _ = flatten(batch)
+        dims = dict.fromkeys(self._paths.intersection(paths)) | self._declared
+        for leaf, path, dim in zip(leaves, paths, _layout(leaves, paths, dims)[1], strict=True):
+            # A leading 1 may be there to broadcast, and give way to rows in another batch.
+            if dim is None and _shape(leaf)[:1] not in ((), (1,)):
+                self._paths.add(path)
+        return dims
+
+
 def split(batch: Any, parts: int, dims: _Dims = None) -> list[Any]:
     """Split into `parts` runs of rows, longer ones first, that differ by at most one row. Some may be empty."""
     if parts < 1:
@@ -203,7 +237,7 @@ def _declared(shapes: Sequence[_Shape], paths: Sequence[str], dims: _Dims) -> di
     for name, dim in sorted((dims or {}).items(), key=lambda item: len(item[0])):
         matches = [index for index, path in enumerate(paths) if path == name or path.startswith(f"{name}.")]
         if not matches:
-            raise ColoError(f"dims names '{name}', which the batch does not hold. Use one of {list(paths)}.")
+            raise ColoError(f"batch_dims names '{name}', which the batch does not hold. Use one of {list(paths)}.")
         for index in matches:
             ndim = len(shapes[index])
             if dim is None or (ndim == 0 and paths[index] != name):
@@ -212,7 +246,7 @@ def _declared(shapes: Sequence[_Shape], paths: Sequence[str], dims: _Dims) -> di
                 declared[index] = dim % ndim
             else:
                 raise ColoError(
-                    f"dims gives '{paths[index]}' batch dimension {dim}, but its shape is {list(shapes[index])}. "
+                    f"batch_dims gives '{paths[index]}' batch dimension {dim}, but its shape is {list(shapes[index])}. "
                     "Give a dimension that it has, or None if all rows share it."
                 )
     return declared
@@ -239,7 +273,7 @@ def _anchor(
         rival = next(index for index in sized if shapes[index][0] == votes.most_common(1)[0][0])
         raise ColoError(
             f"The batch size is ambiguous: '{paths[first]}' has shape {list(shapes[first])} and '{paths[rival]}' has "
-            f"{list(shapes[rival])}. Declare a value that has rows, as in dims={{'{paths[rival]}': 0}}."
+            f"{list(shapes[rival])}. Declare a value that has rows, as in batch_dims={{'{paths[rival]}': 0}}."
         )
     return first, 0
 
@@ -255,12 +289,12 @@ def _layout(leaves: Sequence[Any], paths: Sequence[str], dims: _Dims) -> tuple[i
         if dim is not None and shape[dim] != size:
             raise ColoError(
                 f"'{path}' has {shape[dim]} rows along dimension {dim}, but '{paths[anchor]}' has {size}. "
-                "Correct dims, or the batch."
+                "Correct batch_dims, or the batch."
             )
         if index not in declared and _is_ambiguous(shape, size, shapes[anchor]):
             raise ColoError(
                 f"'{path}' has shape {list(shape)} in a batch of {size} rows, so its batch dimension is ambiguous. "
-                f"Declare it, as in dims={{'{path}': {shape.index(size, 1)}}}, or None if all rows share it."
+                f"Declare it, as in batch_dims={{'{path}': {shape.index(size, 1)}}}, or None if all rows share it."
             )
         found.append(dim)
     return size, found

@@ -31,12 +31,12 @@ class WholeBatch(GlobalBatch):
     """One that the caller has built in full."""
 
     def __init__(self, batch: Any, counts: np.ndarray, dims: Mapping[str, int | None] | None) -> None:
-        self._batch, self._dims, self.counts = batch, dims, counts
+        self.batch, self.dims, self.counts = batch, dims, counts
         leaves = zip(batches.flatten(batch)[0], batches.batch_dims(batch, dims), strict=True)
         self.row_dims = [dim for leaf, dim in leaves if isinstance(leaf, Tensor)]
 
     def take(self, rows: range) -> Any:
-        return batches.take_rows(self._batch, rows.start, rows.stop, self._dims)
+        return batches.take_rows(self.batch, rows.start, rows.stop, self.dims)
 
     def outline(self, rows: int) -> Any:
         return self.take(range(rows))
@@ -52,13 +52,18 @@ class Deal(NamedTuple):
     sizes: list[int]  # each number of rows that some rank has in a micro-batch
 
 
+def piece_bounds(rows: int, data_ranks: int, micro_batches: int) -> np.ndarray:
+    """[data ranks, micro-batches + 1]: where each rank's micro-batches start, and where its last one ends."""
+    by_rank = _even_bounds(np.array(rows), data_ranks)
+    return by_rank[:-1, None] + _even_bounds(np.diff(by_rank), micro_batches)
+
+
 def deal(counts: np.ndarray, data_ranks: int, rank: int, micro_batches: int, exact_count: bool) -> Deal:
     """Rows need not divide. Unless the count must be exact, there are no more micro-batches than a rank has rows."""
     rows = len(counts)
     if not exact_count:
         micro_batches = min(micro_batches, -(-rows // data_ranks))
-    by_rank = _even_bounds(np.array(rows), data_ranks)
-    bounds = by_rank[:-1, None] + _even_bounds(np.diff(by_rank), micro_batches)  # [data ranks, micro-batches + 1]
+    bounds = piece_bounds(rows, data_ranks, micro_batches)
     targets_before = np.concatenate([[0], counts.cumsum()])
     shares = np.diff(targets_before[bounds]) / targets_before[-1]
 

@@ -38,22 +38,23 @@ class Objective:
         extra = self.metrics(output, batch) if with_metrics and self.metrics else {}
         return {"loss": loss.float().reshape(()), **{name: value.float() for name, value in extra.items()}}
 
-    def counted(self, batch: Any) -> WholeBatch:
+    def counted(self, batch: Any, shared: batches.SharedValues | None = None) -> WholeBatch:
         """The batch with each row's number of targets."""
-        counts = self._count(batch).detach().cpu().numpy()
-        if len(counts) != (rows := batches.batch_size(batch, self.dims)):
+        dims = (shared or batches.SharedValues(self.dims)).dims_of(batch)
+        counts = self._count(batch, dims).detach().cpu().numpy()
+        if len(counts) != (rows := batches.batch_size(batch, dims)):
             raise ColoError(f"`targets` gave {len(counts)} counts for {rows} rows. It must give one for each row.")
-        return WholeBatch(batch, counts, self.dims)
+        return WholeBatch(batch, counts, dims)
 
-    def _count(self, batch: Any) -> Tensor:
+    def _count(self, batch: Any, dims: Mapping[str, int | None]) -> Tensor:
         if callable(self.targets):
             return self.targets(batch)
-        rows, labels = batches.batch_size(batch, self.dims), _labels(batch, self.targets)
+        rows, labels = batches.batch_size(batch, dims), _labels(batch, self.targets)
         if self.targets == "rows" or labels is None:
             if self.targets in ("labels", "next_token"):
                 raise ColoError(f"targets={self.targets!r} needs a batch that is a dict with integer `labels`.")
             return torch.ones(rows, dtype=torch.long)
-        row_dim = (self.dims or {}).get("labels") or 0
+        row_dim = dims.get("labels") or 0
         kept = labels.movedim(row_dim, 0).ne(_IGNORED).reshape(rows, -1)
         every = kept.sum(1, dtype=torch.int32).long()
         shifted = every - kept[:, :1].sum(1)

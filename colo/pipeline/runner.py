@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from colo.parallel.blocks import spare_buffers
 from colo.parallel.weight import ShardedModel
 from colo.pipeline import batches
 from colo.pipeline.host_values import HostValues
@@ -19,6 +18,7 @@ from colo.pipeline.timeline import Timeline
 from colo.pipeline.transport import Transport
 from colo.planner.timetable import Action, Message, Timetable
 from colo.tensor import Mesh
+from colo.tensor.python_state import without_a_trace
 from colo.tensor.seeds import reseed
 
 
@@ -109,7 +109,7 @@ class Runner:
         received = self._transport.receive(Message(True, index, number)) if index else []
         for tensor, (_, _, has_grad) in zip(received, stage.border(outgoing=False), strict=True):
             tensor.requires_grad_(has_grad and torch.is_grad_enabled())
-        buffers = nullcontext() if work.share else spare_buffers(work.model)
+        buffers = nullcontext() if work.share else without_a_trace(work.model)
         with self.timeline.span(action), buffers, self._model.forward_pass():
             result = stage(work.batch, received, work.seed)
         if index < self._last:

@@ -5,23 +5,22 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-import pickle
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy
 import sympy
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointFunction
 
 from colo import compat
-from colo.errors import ColoError
+from colo.errors import ColoError, place_in_own_code
 from colo.planner.graph import ROWS, CaptureError, Graph, Sizes, Value
+from colo.planner.handlers import handler_for
 from colo.planner.importer import Importer
-from colo.planner.inventory import Inventory, find_blocks, swapped
+from colo.planner.inventory import Inventory, find_blocks, swapped, tensor_at
+from colo.planner.purity import Purity, refuse_backward_hooks
+from colo.tensor.python_state import Snapshot
 
 Forward = Callable[[Sequence[Tensor]], Mapping[str, Tensor]]
 _Symbols = list[dict[int, Any]]  # for each input, the symbol of each dim that may vary
@@ -39,12 +38,13 @@ def capture(
 
     If it ``autocasts`` when it runs, the graph keeps the places where the model asks for fp32.
     """
-    _refuse_backward_hooks(model)
-    failure = CaptureError()
+    refuse_backward_hooks(model)
+    shapes = [tuple(tensor.shape) for tensor in inputs]
+    failure = CaptureError(f"its graph does not hold for inputs of shapes {shapes}")
     # Fewer sizes are left free at each try. The graph's guards then say when a batch needs another capture.
     for freedom in ("all", "rows", "none"):
         try:
-            return _export(model, inventory, forward, *_examples(inputs, row_dims, freedom), autocasts)
+            graph = _export(model, inventory, forward, *_examples(inputs, row_dims, freedom), autocasts)
         except ColoError:
             raise
         except Exception as error:
@@ -52,17 +52,11 @@ def capture(
             failure.__cause__ = error
             if "DataDependent" in type(error).__name__:
                 break
+        else:
+            # A free number of rows is traced at two or more, and the model's code may have fixed it there.
+            if graph.bind(shapes) is not None:
+                return graph
     raise failure
-
-
-def numbers_on(model: nn.Module) -> dict[str, int | float]:
-    """The plain numbers and flags on a model's modules, which a graph holds as constants."""
-    return {
-        f"{path}.{key}" if path else key: value
-        for path, module in model.named_modules()
-        for key, value in vars(module).items()
-        if type(value) in (bool, int, float)
-    }
 
 
 def _examples(inputs: Sequence[Tensor], row_dims: Sequence[int | None], freedom: str) -> tuple[list[Tensor], _Symbols]:
@@ -86,16 +80,18 @@ def _examples(inputs: Sequence[Tensor], row_dims: Sequence[int | None], freedom:
 
 
 class _Root(nn.Module):
-    def __init__(self, model: nn.Module, forward: Forward, symbols: _Symbols, names: list[str]) -> None:
+    def __init__(self, model: nn.Module, forward: Forward, symbols: _Symbols, names: list[str], purity: Purity) -> None:
         super().__init__()
-        self.model, self._forward, self._symbols, self._report = model, forward, symbols, names.extend
+        self.model, self._forward, self._symbols = model, forward, symbols
+        # Export undoes what forward does to a module's attributes, so findings leave through functions.
+        self._report, self._watching = names.extend, purity.watching
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         first: dict[Any, Any] = {}
         for tensor, free in zip(inputs, self._symbols, strict=True):
             for dim, symbol in free.items():
                 torch._check(tensor.shape[dim] == first.setdefault(symbol, tensor.shape[dim]))
-        with _only_pure_code(self.model):
+        with self._watching():
             results = self._forward(inputs)
         self._report(results)
         return tuple(results.values())
@@ -106,7 +102,9 @@ def _export(
 ) -> Graph:
     names: list[str] = []
     dynamic = (tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in symbols),)
+    purity = Purity(model)
     with (
+        Snapshot(model).revisited(),
         swapped(model, _stand_ins(model, inventory)),
         _idle_autocast() if autocasts else contextlib.nullcontext(),
         _quiet(),
@@ -114,7 +112,7 @@ def _export(
         torch.enable_grad(),
     ):
         program = torch.export.export(
-            _Root(model, forward, symbols, names), tuple(inputs), dynamic_shapes=dynamic, strict=False
+            _Root(model, forward, symbols, names, purity), tuple(inputs), dynamic_shapes=dynamic, strict=False
         )
     nodes = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
     given = [nodes[name] for name in program.graph_signature.user_inputs]
@@ -137,7 +135,22 @@ def _export(
     graph.constants, graph.example = {name: tensor.cpu() for name, tensor in constants.items()}, Sizes(example)
     graph.guards += [importer.rename(guard) for guard in compat.size_guards(given[0].meta["val"])] if given else []
     graph.guards = [guard for guard in dict.fromkeys(graph.guards) if guard is not sympy.true]
+    graph.reads, graph.filled = sorted(purity.reads), purity.filled
+    _refuse_changes_before_backward(graph, inventory, purity.written_through_data)
     return graph
+
+
+def _refuse_changes_before_backward(graph: Graph, inventory: Inventory, paths: set[str]) -> None:
+    """A write through ``.data`` reaches what autograd has saved. In a graph, backward would see the old value."""
+    names = {name for name in graph.updates if paths.intersection(inventory.buffers[name].paths)}
+    for operator in graph.operators if names else ():
+        if not operator.output.requires_grad:
+            continue
+        for value in handler_for(operator).saved(operator):
+            while value.producer and handler_for(value.producer).is_view(value.producer):
+                value = value.producer.inputs[0]
+            if value.kind == "buffer" and value.name in names:
+                raise CaptureError(f"its forward writes to the .data of {value.name}, which backward then reads")
 
 
 def _sources(program: Any, inventory: Inventory, importer: Importer) -> tuple[dict[str, Value], dict[str, Tensor]]:
@@ -168,55 +181,10 @@ def _stand_ins(model: nn.Module, inventory: Inventory) -> dict[str, Tensor]:
     for entry in inventory.weights.values():
         stand_ins |= dict.fromkeys(entry.paths, nn.Parameter(torch.zeros(()).expand(entry.shape), entry.trainable))
     for entry in inventory.buffers.values():
-        dtype = model.get_buffer(entry.paths[0]).dtype
-        stand_ins |= dict.fromkeys(entry.paths, torch.empty(entry.shape, dtype=dtype))
+        buffer = tensor_at(model, entry.paths[0])  # whose shape the caller's loop may have changed
+        if buffer is not None:
+            stand_ins |= dict.fromkeys(entry.paths, torch.empty(buffer.shape, dtype=buffer.dtype))
     return stand_ins
-
-
-def _refuse_backward_hooks(model: nn.Module) -> None:
-    for path, module in model.named_modules():
-        if module._backward_hooks or module._backward_pre_hooks:
-            raise CaptureError(f"{path or 'the model'} has a backward hook, which a graph would leave out")
-
-
-@contextlib.contextmanager
-def _only_pure_code(model: nn.Module) -> Iterator[None]:
-    """Export drops or freezes these without a word."""
-
-    def custom_function(cls: type, apply: Any, args: Any, kwargs: Any) -> Any:
-        if cls is CheckpointFunction:  # recomputation is the plan's business
-            return args[0](*args[2:])
-        # A registered operator's own backward goes through such a class too, and that one is kept.
-        if not cls.__module__.startswith("torch.") and any(getattr(arg, "requires_grad", False) for arg in args):
-            raise CaptureError(f"it calls {cls.__name__}, an autograd.Function whose backward a graph would leave out")
-        return apply(*args, **kwargs)
-
-    def snapshot() -> dict[str, Any]:
-        state: dict[str, Any] = {f"changes {key}": value for key, value in numbers_on(model).items()}
-        for path, module in model.named_modules():
-            held = {key: value for key, value in vars(module).items() if isinstance(value, Tensor | None)}
-            state |= {f"changes {path}{'.' * bool(path)}{key}": id(value) for key, value in held.items()}
-        state["draws from Python's random"] = random.getstate()
-        state["draws from NumPy's random"] = pickle.dumps(numpy.random.get_state())
-        return state
-
-    before = snapshot()
-    with compat.intercept_autograd_functions(custom_function), _NoTensorHooks():
-        yield
-    after = snapshot()
-    if changed := [key for key in before if key in after and before[key] != after[key]]:
-        raise CaptureError(f"its forward {changed[0]}, which a graph would freeze")
-
-
-class _NoTensorHooks(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.register_hook:
-            raise CaptureError("its forward registers a gradient hook, which a graph would leave out")
-        if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            raise CaptureError("its forward runs autograd")
-        if function == Tensor.data.__get__:  # type: ignore[attr-defined]
-            return args[0].detach()
-        return function(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -247,16 +215,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _explain(error: Exception) -> str:
-    frames, traceback = [], error.__traceback__
-    while traceback:
-        frames.append((traceback.tb_frame, traceback.tb_lineno))
-        traceback = traceback.tb_next
-    own = [
-        (f, line)
-        for f, line in frames
-        if f.f_globals.get("__name__", "").split(".")[0] not in ("torch", "colo", "contextlib")
-    ]
-    where = f" at {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""
+    where = place_in_own_code(error)
     if "DataDependent" in type(error).__name__:
         return f"its code branches on a tensor's value{where}"
     return f"torch.export failed{where} with {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -187,6 +187,8 @@ class Graph:
     guards: list[Any] = field(default_factory=list)  # what the model's Python code assumed of the sizes
     masks: list[tuple[list[Operator], str]] = field(default_factory=list)  # removed masks, and what each came to
     example: Sizes = field(default_factory=lambda: Sizes({}))
+    reads: list[tuple[str, str]] = field(default_factory=list)  # the path and name of each attribute that it bakes in
+    filled: list[str] = field(default_factory=list)  # containers that the model's forward changes, and the graph not
 
     @property
     def results(self) -> list[Value]:

@@ -58,6 +58,9 @@ class Inventory:
             if name == self.buffers[name].paths[0]:
                 self.aliases.update(dict.fromkeys(self.buffers[name].paths[1:], name))
 
+    def trained_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: entry.shape for name, entry in self.weights.items() if entry.trainable}
+
 
 def _by_identity(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
     tensors, paths = {}, defaultdict(list)
@@ -77,27 +80,31 @@ def owner(model: nn.Module, path: str) -> tuple[nn.Module, str]:
     return model.get_submodule(prefix), attribute
 
 
-def _slot(model: nn.Module, path: str) -> tuple[dict, str]:
+def slot_of(model: nn.Module, path: str) -> tuple[dict, str]:
     module, attribute = owner(model, path)
     return (module._parameters if attribute in module._parameters else module._buffers), attribute
 
 
 def tensor_at(model: nn.Module, path: str) -> Tensor:
-    table, attribute = _slot(model, path)
+    table, attribute = slot_of(model, path)
     return table[attribute]
+
+
+def put(model: nn.Module, path: str, tensor: Tensor) -> None:
+    table, attribute = slot_of(model, path)
+    table[attribute] = tensor
 
 
 def install(model: nn.Module, entry: Entry, tensor: Tensor) -> None:
     """Put one tensor in all of an entry's places, so that ties hold."""
     for path in entry.paths:
-        table, attribute = _slot(model, path)
-        table[attribute] = tensor
+        put(model, path, tensor)
 
 
 @contextmanager
 def swapped(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """Let the model see other tensors at these paths for a while."""
-    slots = [(*_slot(model, path), tensor) for path, tensor in tensors.items()]
+    slots = [(*slot_of(model, path), tensor) for path, tensor in tensors.items()]
     originals = [table[attribute] for table, attribute, _ in slots]
     for table, attribute, tensor in slots:
         table[attribute] = tensor

@@ -43,6 +43,9 @@ class Plan:
     split_when_used: set[str] = field(default_factory=set)
     doubt: str | None = None
     note: str | None = None  # why this is not the strategy that was asked for
+    differences: list[str] = field(default_factory=list)  # warnings of how the run will differ from one device
+    whole_batch: bool = False  # every rank runs the model's own forward on all rows
+    elementwise: bool = True  # whether the optimizer can update a few weights at a time
 
     @property
     def positions(self) -> int:
@@ -56,6 +59,8 @@ class Plan:
     @property
     def data_ranks(self) -> int:
         """How many ranks run on their own rows. A solved program splits the rows itself."""
+        if self.whole_batch:
+            return 1
         return self.stage_mesh.size // (self.program.mesh.size if self.program else 1)
 
     def holders(self, name: str) -> tuple[int, ...]:

@@ -54,6 +54,15 @@ class Timetable:
         return cls.numbered([[("F", 0), ("B", 0)] * micro_batches])
 
     @classmethod
+    def one_micro_batch(cls, positions: int, stages: int) -> Timetable:
+        """Forward through all stages, and back."""
+        rows = []
+        for position in range(positions):
+            mine = range(position, stages, positions)
+            rows.append([("F", stage) for stage in mine] + [("B", stage) for stage in reversed(mine)])
+        return cls.numbered(rows)
+
+    @classmethod
     def forward_only(cls, positions: int, stages: int, micro_batches: int) -> Timetable:
         mine = (range(position, stages, positions) for position in range(positions))
         return cls.numbered([[("F", stage) for stage in row for _ in range(micro_batches)] for row in mine])

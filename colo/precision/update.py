@@ -16,12 +16,6 @@ from colo.precision.stores import Memory, Store
 
 OptimizerFactory: TypeAlias = Callable[[list[tuple[str, Tensor]]], optim.Optimizer]
 
-# These treat each element on its own, so stepping a shard at a time changes nothing.
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
-)
-
 
 class Trained(Protocol):
     name: str
@@ -29,15 +23,6 @@ class Trained(Protocol):
 
     @property
     def store(self) -> Store: ...
-
-
-def require_elementwise(optimizer: optim.Optimizer) -> None:
-    if not isinstance(optimizer, _ELEMENTWISE) and not getattr(optimizer, "elementwise", False):
-        raise ColoError(
-            f"{type(optimizer).__name__} may look at whole tensors, and here it would see them in pieces. Use "
-            "parallel=ddp with precision=fp32 and no offload or pipeline, or set its attribute elementwise = True "
-            "if it updates each element on its own."
-        )
 
 
 def squares_of(grad: Tensor) -> list[Tensor]:
@@ -52,8 +37,12 @@ def squares_of(grad: Tensor) -> list[Tensor]:
 class Updater:
     """The optimizer owns one fp32 handle for each weight, which has memory only while that weight is updated."""
 
-    def __init__(self, weights: Sequence[Trained], factory: OptimizerFactory, memory: Memory) -> None:
+    def __init__(
+        self, weights: Sequence[Trained], factory: OptimizerFactory, memory: Memory, elementwise: bool = True
+    ) -> None:
+        """Unless the optimizer is ``elementwise``, it gets all weights in one call, where they are on the device."""
         self._weights, self._memory = weights, memory
+        self._in_one_piece = not elementwise and not memory.offloaded
         self.handles = {weight.name: self._resting(weight).requires_grad_() for weight in weights}
         # A pipeline stage may have nothing to train, and torch refuses an empty optimizer.
         spare = [("", torch.zeros(1, device=memory.device, requires_grad=True))]
@@ -121,7 +110,7 @@ class Updater:
             piece.append(weight)
             if self._memory.offloaded or not weight.store.in_place:
                 size += weight.store.value.numel()
-            if size >= limit:
+            if size >= limit and not self._in_one_piece:
                 yield piece
                 piece, size = [], 0
         if piece or not weights:

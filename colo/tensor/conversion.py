@@ -6,7 +6,7 @@ import enum
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -181,6 +181,19 @@ def _pad(part: Tensor, split: Split, member: int) -> Tensor:
     for view, run in zip(split.views(whole, member), split.runs(part, member), strict=True):
         view.copy_(run)
     return whole
+
+
+class Converted(torch.autograd.Function):
+    """``Converted.apply(tensor, there, back)`` converts a value, and in backward its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, there: Conversion, back: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.back = back
+        return there(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.back(grad), None, None
 
 
 def gather_full(local: Tensor, spec: ShardingSpec, shape: Sequence[int]) -> Tensor:

@@ -91,7 +91,7 @@ def use_hooks(*hooks: OpHook) -> Iterator[None]:
     with ExitStack() as stack:
         if not _active:
             # torch skips a subclass whose __torch_function__ is the disabled one, so idle parameters cost nothing.
-            ColoParameter.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
+            ColoParameter.__torch_function__ = classmethod(call_with_hooks)  # type: ignore[assignment]
             stack.callback(delattr, ColoParameter, "__torch_function__")
             stack.enter_context(compat.intercept_autograd_functions(_autograd_function))
         stack.callback(_active.__delitem__, slice(len(_active), None))
@@ -103,7 +103,7 @@ def any_active() -> bool:
     return bool(_active)
 
 
-def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def call_with_hooks(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     found = {id(tensor): tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, ColoParameter)}
     with compat.subclasses_disabled():
@@ -112,7 +112,7 @@ def _torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs
 
 def _autograd_function(cls: type, apply: Any, args: Any, kwargs: Any) -> Any:
     if any(isinstance(tensor, ColoParameter) for tensor in tensors_in(args)) and compat.subclasses_enabled():
-        return _torch_function(ColoParameter, apply, (), args, kwargs)
+        return call_with_hooks(ColoParameter, apply, (), args, kwargs)
     return apply(*args, **kwargs)
 
 
@@ -174,6 +174,9 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
 
 
 def replace_tensors(tree: Any, stand_ins: dict[int, Tensor]) -> Any:
+    """``stand_ins`` are keyed by the id of what they replace. A container with nothing to replace stays itself."""
+    if isinstance(tree, list | tuple | dict) and not any(id(tensor) in stand_ins for tensor in tensors_in(tree)):
+        return tree
     if isinstance(tree, dict):
         return {key: replace_tensors(item, stand_ins) for key, item in tree.items()}
     if type(tree) in (list, tuple):

@@ -56,6 +56,14 @@ def _pack(tensor: Tensor) -> Callable[[], Tensor]:
         # Saved-tensor hooks switch off autograd's own check.
         if compat.version_of(kept) != version:
             raise RuntimeError(f"a tensor of shape {tuple(kept.shape)} that backward needs was changed in place")
+        if (
+            kept.layout is torch.strided
+            and type(kept) is Tensor
+            and kept.numel()
+            and not kept.untyped_storage().nbytes()
+        ):
+            # FSDP2 frees a gathered weight by shrinking its storage, and reading that would crash the process.
+            raise RuntimeError("backward reaches a block by another way than its result, so its weights are not there")
         return kept
 
     return restore

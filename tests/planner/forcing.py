@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from unittest import mock
 
-from colo import planning
+from colo.engine import planning
 from colo.planner.search import Search, Solution
 from colo.tensor.collectives import Group
 

@@ -19,7 +19,8 @@ from colo.planner.costs import conversions
 from colo.planner.graph import Operator, Sizes, Value, as_call, substitute
 from colo.planner.handlers import Site, handler_for
 from colo.planner.inventory import Inventory
-from colo.tensor import Conversion, Shard
+from colo.tensor import Shard
+from colo.tensor.conversion import Converted
 from colo.tensor.mesh import world_rank
 from colo.tensor.seeds import reseed
 
@@ -45,17 +46,6 @@ class Seed:
     keys: tuple[int, int]
 
 
-class _Convert(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, there: Conversion, back: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.back = back
-        return there(tensor).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return ctx.back(grad), None, None
-
-
 def plain_weight(fetcher: Fetcher, weight: Any, for_product: bool = False) -> Tensor:
     """A weight that was converted is a tensor already, and so is a parameter that goes through op hooks."""
     return fetcher.fetch(weight, for_product) if isinstance(weight, ManagedWeight) else weight
@@ -71,7 +61,9 @@ def converter(layouts: Layouts, sizes: Sizes, fetcher: Fetcher, operand: Operand
         return None
 
     def convert(tensor: Any) -> Tensor:
-        return _Convert.apply(plain_weight(fetcher, tensor), there, functools.partial(back, meanwhile=fetcher.catch_up))
+        return Converted.apply(
+            plain_weight(fetcher, tensor), there, functools.partial(back, meanwhile=fetcher.catch_up)
+        )
 
     return convert
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colo import compat
-from colo.errors import ColoError
 from colo.kernels.products import grouped_product
 from colo.parallel.traffic import ManagedWeight
+from colo.parallel.weights.changes import refusal_of_change_in_forward
 from colo.parallel.weights.fetcher import Fetcher
 from colo.tensor import ColoParameter, Operation, OpHook
 from colo.tensor.hooks import replace_tensors, tensors_in
@@ -33,9 +33,12 @@ class FetchOnUse(OpHook):
         """``weights`` are keyed by the id of their parameter."""
         self._weights, self._fetcher = weights, fetcher
         self._lent: list[tuple[ManagedWeight, Tensor, int]] = []
+        self._gives_whole = False
 
-    def begin(self) -> None:
+    def begin(self, gives_whole: bool) -> None:
+        """``gives_whole`` where the model's own forward runs on weights that were laid out for a graph."""
         self._lent.clear()
+        self._gives_whole = gives_whole
 
     def execute(self, operation: Operation) -> Any:
         if any(id(parameter) not in self._weights for parameter in operation.parameters):
@@ -46,11 +49,11 @@ class FetchOnUse(OpHook):
         if not operation.reads_values:
             if name in ("requires_grad", "is_leaf", "grad", "grad_fn"):
                 return operation.run()
-            return operation.run(lambda parameter: self._fetcher.blank(self._weights[id(parameter)]))
+            return operation.run(lambda parameter: self._fetcher.blank(self._weights[id(parameter)], self._gives_whole))
         if name in ("__set__", "requires_grad_", "register_hook"):
-            raise self._changed(self._weights[id(operation.parameters[0])])
+            raise refusal_of_change_in_forward(self._weights[id(operation.parameters[0])].name)
         operation, multiplies = _with_plain_views(operation)
-        if (result := self._shortcut(operation)) is not None:
+        if not self._gives_whole and (result := self._shortcut(operation)) is not None:
             return result
         if name == "data":
             # Unlike `.data`, this shares the version counter, so a later change in place is seen.
@@ -72,19 +75,13 @@ class FetchOnUse(OpHook):
             weight, tensor, version = self._lent.pop()
             is_only_copy = weight.spec.mesh.size == 1 and compat.same_storage(tensor, weight.store.value)
             if compat.version_of(tensor) != version and not is_only_copy:
-                raise self._changed(weight)
+                raise refusal_of_change_in_forward(weight.name)
 
     def _lend(self, parameter: Tensor, for_product: bool) -> Tensor:
         weight = self._weights[id(parameter)]
-        tensor = self._fetcher.fetch(weight, for_product)
+        tensor = self._fetcher.fetch_whole(weight) if self._gives_whole else self._fetcher.fetch(weight, for_product)
         self._lent.append((weight, tensor, compat.version_of(tensor)))
         return tensor
-
-    def _changed(self, weight: ManagedWeight) -> ColoError:
-        return ColoError(
-            f"The model changes or hooks its weight {weight.name} during forward, which would reach only a copy of it. "
-            "Compute a new tensor from the weight instead, or make it a buffer."
-        )
 
     def _shortcut(self, operation: Operation) -> Tensor | None:
         """Linear layers and look-ups, for which the fetcher has a leaner backward."""

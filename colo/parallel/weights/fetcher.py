@@ -17,7 +17,9 @@ from colo.kernels.products import add_product, wide_product
 from colo.parallel.prefetch import Prefetcher
 from colo.parallel.traffic import ManagedWeight, Traffic
 from colo.planner.kernels import as_rows
-from colo.tensor import pool, rebuildable
+from colo.tensor import PARTIAL_SUM, Conversion, ShardingSpec, pool, rebuildable
+from colo.tensor.conversion import Converted
+from colo.tensor.spec import gradient_layout, value_layout
 
 
 class _Narrowed(NamedTuple):
@@ -41,6 +43,11 @@ class Fetcher:
         self._anchor = torch.zeros((), device=device, requires_grad=True)
         self._blank = torch.zeros((), device=device)
         self._narrowed: _Narrowed | None = None
+        self._trusts_versions = True
+
+    def distrust_versions(self) -> None:
+        """A write through `.data` leaves a tensor's version as it was, so no 16-bit copy may stand in for it later."""
+        self._trusts_versions = self.narrow_products = False
 
     def begin(self, training: bool) -> None:
         self.prefetcher.begin(training)
@@ -69,9 +76,20 @@ class Fetcher:
             rebuildable(tensor, lambda: self.value(weight, dtype))
         return tensor
 
-    def blank(self, weight: ManagedWeight) -> Tensor:
+    def fetch_whole(self, weight: ManagedWeight) -> Tensor:
+        """Collective: as `fetch`, for a weight that a plan has split, and code that all ranks run on the same rows."""
+        mesh, used = weight.spec.mesh, weight.layout.used
+        whole, partial = ShardingSpec.split(mesh), ShardingSpec(mesh, (PARTIAL_SUM,) * mesh.ndim)
+        there = Conversion(ShardingSpec(mesh, value_layout(used)), whole, weight.shape)
+        back = Conversion(partial, ShardingSpec(mesh, gradient_layout(used)), weight.shape)
+        tensor = Converted.apply(self.fetch(weight), there, back)
+        if there.steps:
+            rebuildable(tensor, lambda: there(self.value(weight, torch.float32)))
+        return tensor
+
+    def blank(self, weight: ManagedWeight, whole: bool = False) -> Tensor:
         """An fp32 tensor of the weight's shape, with no memory."""
-        return self._blank.expand(weight.used_shape)
+        return self._blank.expand(weight.shape if whole else weight.used_shape)
 
     def receiver(self, weight: ManagedWeight) -> Tensor:
         """A `blank` whose gradient becomes the weight's. Autograd would round a 16-bit tensor's gradient to 16 bits."""
@@ -138,6 +156,8 @@ class Fetcher:
         """A 16-bit copy, shared by the products that read the same tensor one after another."""
         if tensor.dtype is dtype:
             return tensor.detach()
+        if not self._trusts_versions:
+            return pool.copy(tensor.detach(), dtype)
         last, version = self._narrowed, compat.version_of(tensor)
         if last is None or last.source() is not tensor or last.version != version or last.copy.dtype is not dtype:
             self._narrowed = None

@@ -128,7 +128,8 @@ class ConvolutionHandler(ProductHandler):
 
     def strategies(self, op: Operator) -> Iterator[Strategy]:
         yield from super().strategies(op)
-        if op["groups"] > 1:
+        # A number of groups that follows the batch would be 0 on a rank with no rows.
+        if isinstance(op["groups"], int) and op["groups"] > 1:
             channels = Shard(op.output.ndim - op["weight"].ndim + 1)
             yield Strategy(
                 "split groups", (channels, Shard(0), Shard(0))[: len(op.inputs)], channels, even=op["groups"]
@@ -144,7 +145,9 @@ class ConvolutionHandler(ProductHandler):
 
     def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:
         op = site.op
-        groups = op["groups"] * site.shape(op["weight"])[0] // op["weight"].shape[0] if op["groups"] > 1 else 1
+        groups = site.sizes(op["groups"])
+        if groups > 1:
+            groups = groups * site.shape(op["weight"])[0] // site.sizes.shape(op["weight"])[0]
         return op.function, {**op.arguments, "groups": groups}
 
 

@@ -12,23 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from colo.engine.tracing import batch_signature, graph_of
 from colo.errors import ColoError
 from colo.parallel import DDP, FSDP, Auto, TensorParallel, Zero
 from colo.parallel.strategies import Parallel
 from colo.pipeline import batches
 from colo.planner import LocalCluster, Plan, Pricing, plan_file, rewrites
 from colo.planner.accounts import Estimate
+from colo.planner.aliasing import shared_memory
 from colo.planner.costs import BUCKET_MB
 from colo.planner.explain import size_text
 from colo.planner.graph import CaptureError, Graph, Sizes
 from colo.planner.inventory import Inventory, find_blocks
+from colo.planner.layouts import WeightLayout
 from colo.planner.program import positions_of
 from colo.planner.solver import Request, Solved, solve
 from colo.planner.timetable import Timetable
-from colo.precision.update import OptimizerFactory, require_elementwise
+from colo.precision.elementwise import Elementwise
+from colo.precision.update import OptimizerFactory
 from colo.setup import Setup
 from colo.tensor import Shard
-from colo.tracing import batch_signature, graph_of
 
 
 def make_plan(
@@ -53,10 +56,17 @@ def plan_for(
             "train.recompute works on the members of an nn.ModuleList or nn.Sequential, and this model has none."
         )
     probe = _probe(optimizer, inventory)
-    plan = _Planner(model, inventory, setup, batch, _state_tensors(probe)).plan(predict)
+    elementwise = Elementwise(optimizer, probe, inventory.trained_shapes())
+    plan = _Planner(model, inventory, setup, batch, _state_tensors(probe), not elementwise.within_weights).plan(predict)
+    plan.elementwise = elementwise.across_weights
     sharded = any(isinstance(at, Shard) for layout in plan.layouts.values() for at in layout.stored)
-    if sharded or setup.offload or setup.pipeline or setup.precision.dtype is not torch.float32:
-        require_elementwise(probe)
+    plan.differences += elementwise.differences(sharded, apart=bool(setup.offload or setup.pipeline))
+    plan.differences += shared_memory(model)
+    for name in plan.program.graph.filled if plan.program else ():
+        plan.differences.append(
+            f"The model's forward changes {name}, and its graph does not. If forward also reads it, the run differs "
+            "from one device. Keep it in a buffer, or use pipeline=none with parallel=auto, ddp or zero."
+        )
     if setup.offload and not predict:
         trained = sum(entry.numel for entry in plan.entries.values() if entry.trainable)
         setup.offload.check(
@@ -66,7 +76,11 @@ def plan_for(
 
 
 class _Planner:
-    def __init__(self, model: nn.Module, inventory: Inventory, setup: Setup, batch: Any, state_tensors: int) -> None:
+    def __init__(
+        self, model: nn.Module, inventory: Inventory, setup: Setup, batch: Any, state_tensors: int, whole_weights: bool
+    ) -> None:
+        """``whole_weights`` keeps `auto` from splitting a weight, for an optimizer that looks at all of one."""
+        self._whole_weights = whole_weights
         self._model, self._inventory, self._setup, self._batch = model, inventory, setup, batch
         self._mesh, self._state_tensors = setup.stage_mesh, state_tensors
         self._cluster = (setup.cluster or LocalCluster()).profile(setup.mesh.size, setup.device_type)
@@ -91,6 +105,8 @@ class _Planner:
             )
         try:
             solved = self._solve(parallel)
+            if (filled := solved.program.graph.filled) and self._can_fall_back(parallel):
+                raise CaptureError(f"its forward changes {filled[0]}, which a graph would freeze")
         except CaptureError as reason:
             return self._without_graph(parallel, reason)
         if solved.estimate.memory_bytes > self._budget and (
@@ -140,10 +156,23 @@ class _Planner:
             exact_frozen=not self._inventory.derived,
             cuts=saved.cuts if saved else setup.pipeline and setup.pipeline.cuts,  # type: ignore[arg-type]
             recomputed=recomputed,
-            layouts=saved.layouts if saved else {} if solves else self._layouts(parallel),
+            layouts=self._pinned_layouts(parallel),
             strategies=saved.strategies if saved else {},
         )
         return solve(graph, request)
+
+    def _pinned_layouts(self, parallel: Parallel) -> dict[str, WeightLayout]:
+        """The weight layouts that the solver may not change."""
+        if self._saved:
+            return self._saved.layouts
+        if parallel.name == "auto" and self._whole_weights:
+            return self._layouts(DDP())
+        if isinstance(parallel, Auto):
+            return {}
+        return self._layouts(parallel)
+
+    def _can_fall_back(self, parallel: Parallel) -> bool:
+        return parallel.name == "auto" and not self._setup.pipeline and not self._saved
 
     def _pricing(self, sizes: Sizes) -> Pricing:
         setup = self._setup
@@ -186,7 +215,8 @@ class _Planner:
             )
             state = sum(cost.weight_bytes + cost.gradient_bytes + cost.optimizer_bytes for cost in costs)
             # Activations are unknown, so leave them half.
-            parallel = Zero() if state > self._budget / 2 and self._mesh.size > 1 else DDP()
+            is_large = state > self._budget / 2 and self._mesh.size > 1
+            parallel = Zero() if is_large and not self._whole_weights else DDP()
             why += f" Falling back to parallel={parallel.name}."
         plan = self._eager(parallel)
         plan.note = why

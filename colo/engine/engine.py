@@ -1,12 +1,11 @@
-"""`prepare` puts the transforms in order, and the `Engine` that it returns steps and evaluates."""
+"""The object that steps and evaluates a sharded model."""
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -14,38 +13,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from colo import compat
+from colo.engine.passes import Passes, Purpose
+from colo.engine.programs import Programs
+from colo.engine.rehearsal import Rehearsal
+from colo.engine.remedies import remedy
+from colo.engine.tracing import objective_of
 from colo.errors import ColoError
-from colo.kernels import attention
-from colo.parallel import FSDP, blocks
-from colo.parallel.fsdp import FullyShardedModel
-from colo.parallel.graphs.emit import Runtime
-from colo.parallel.managed import ManagedModel
 from colo.parallel.weight import ShardedModel, Weight
-from colo.pipeline import batches, host_values, transport
-from colo.pipeline.dealing import Deal, GlobalBatch, deal
-from colo.pipeline.objective import Objective
-from colo.pipeline.runner import Runner, WholeModel, Work
-from colo.pipeline.timeline import Timeline
-from colo.planner.costs import BUCKET_MB
-from colo.planner.inventory import Inventory, find_blocks, install
+from colo.pipeline import batches
+from colo.pipeline.dealing import GlobalBatch, WholeBatch
+from colo.planner.inventory import Inventory, install
 from colo.planner.plan import Plan
-from colo.planner.timetable import Timetable
-from colo.planning import make_plan, plan_for
-from colo.precision.stores import Memory
-from colo.precision.update import OptimizerFactory, Updater
-from colo.process import join_ranks, on_first_rank
-from colo.programs import Programs
+from colo.precision.update import Updater
 from colo.setup import Setup
-from colo.state import State, weight_reader
+from colo.state import State
 from colo.tensor import LocalShard, pool
 from colo.tensor.collectives import Group
 from colo.tensor.mesh import world_rank, world_size
 from colo.tensor.seeds import derive
-from colo.tracing import objective_of
-from colo.tuning import calm_gloo_threads, keep_freed_memory, on_own_core
-
-__all__ = ["Engine", "EvalResult", "StepResult", "make_plan", "prepare"]
+from colo.tuning import keep_freed_memory, on_own_core
 
 logger = logging.getLogger(__name__)
 
@@ -64,69 +50,6 @@ class EvalResult(NamedTuple):
     metrics: dict[str, float]  # sums
 
 
-def prepare(
-    model: nn.Module,
-    optimizer: OptimizerFactory,
-    setup: Setup | None = None,
-    *,
-    example_batch: Any = None,
-    weights: Callable[[str], Tensor] | None = None,
-    plan: Plan | None = None,
-    **settings: Any,
-) -> Engine:
-    """Spread ``model`` over the ranks, in place. Call it on every rank.
-
-    ``optimizer`` is called with the final trainable parameters as ``(name, tensor)`` pairs. ``settings`` are fields of
-    `Setup`. The planner and pipelines need ``example_batch``, a global batch of the largest size. For a model on the
-    meta device, ``weights(name)`` gives each whole tensor.
-    """
-    device = join_ranks(settings.get("device", setup.device if setup else "auto"))
-    setup = setup or Setup(mesh=world_size(), parallel="ddp" if example_batch is None else "auto")  # type: ignore[arg-type]
-    setup = dataclasses.replace(setup, **settings)
-    if setup.mesh.size != world_size():
-        raise ColoError(
-            f"mesh={setup.mesh} needs {setup.mesh.size} ranks, but {world_size()} are running. "
-            f"Start {setup.mesh.size} with torchrun, or use mesh={world_size()}."
-        )
-    if setup.reparam:
-        setup.reparam.apply(model, seed=setup.seed)
-    inventory = Inventory(model)
-    plan = plan or on_first_rank(lambda: plan_for(model, inventory, optimizer, setup, example_batch))
-    read = weight_reader(model, inventory, weights, setup.seed, device)
-    memory = setup.offload.open(device) if setup.offload else Memory(device)
-    sharded: ManagedModel | FullyShardedModel
-    if isinstance(setup.parallel, FSDP) and setup.mesh.size > 1:
-        sharded = FullyShardedModel(model, inventory, plan, read, setup.precision, device)
-    else:
-        bucket_mb = getattr(setup.parallel, "bucket_mb", BUCKET_MB)
-        sharded = ManagedModel(model, inventory, plan, read, setup.precision, memory, device, bucket_mb)
-    if plan.program is None:
-        units = find_blocks(model) or {"": model}
-        if setup.compile:
-            for block in units.values():
-                blocks.compile_block(block)
-        sharded.give_plain_weights(units if setup.compile else {})
-        for path in plan.recomputed:
-            blocks.recompute(units[path])
-        if device.type == "cuda":
-            for block in units.values() if setup.compile else find_blocks(model).values():
-                host_values.exempt(block)
-    programs = None
-    if plan.program and isinstance(sharded, ManagedModel):
-        narrow_dtype = setup.precision.dtype if setup.precision.is_native(device.type) else None
-        runtime = Runtime(model, inventory, device, narrow_dtype, sharded.fetcher, sharded.operand)
-        programs = Programs(model, inventory, plan, setup, runtime)
-    updater = Updater([weight for weight in sharded.weights.values() if weight.trainable], optimizer, memory)
-    if setup.pipeline and device.type != "cpu":
-        transport.connect(setup.mesh, device)
-    if setup.precision.is_emulated(device.type):
-        logger.info("This device has no bf16 instructions: weights are stored in bf16, and multiplied in fp32.")
-    if device.type == "cpu":
-        keep_freed_memory(not setup.offload)
-        calm_gloo_threads()
-    return Engine(model, inventory, setup, plan, sharded, programs, updater, device)
-
-
 class Engine:
     """Made by `prepare`. Its methods are collective, and each takes the whole global batch, the same on every rank."""
 
@@ -140,6 +63,7 @@ class Engine:
         programs: Programs | None,
         updater: Updater,
         device: torch.device,
+        example_batch: Any = None,
     ) -> None:
         self.model, self.setup, self.plan, self.device = model, setup, plan, device
         self.optimizer = updater.optimizer
@@ -148,13 +72,19 @@ class Engine:
         self.aliases = inventory.aliases
         self.parameter_count = sum(entry.numel for entry in inventory.weights.values())
         self._inventory, self._sharded, self._programs, self._updater = inventory, sharded, programs, updater
-        self._objective: Objective = objective_of(model, setup)
+        self._objective = objective_of(model, setup)
+        self._shared_values = batches.SharedValues(setup.batch_dims)
+        self._passes = Passes(self._objective, plan, sharded, programs, device, self.loss_scale)
         self._state = State(model, inventory, plan, sharded.weights, device)
         self._counted = [weight for weight in sharded.weights.values() if self._counts_in_norm(weight)]
-        self._timeline: Timeline | None = None
         self._result: StepResult | None = None
-        self._batch_checked = self._has_run = False
+        self._batch_checked = self._has_run = self._rehearsed = False
         self._pool = pool.reserve() if device.type == "cpu" and not setup.offload else None
+        self.differences: list[str] = []  # the warnings, if any, of how this run differs from one device
+        for difference in plan.differences:
+            self._warn(difference)
+        if example_batch is not None:
+            self._rehearse_example(example_batch)
 
     def step(self, batch: Any) -> StepResult:
         """One update on a global batch. A loss or gradient that is not finite leaves the weights as they were."""
@@ -168,7 +98,7 @@ class Engine:
             weight.grad = None
         with self._tuned():
             totals, targets = self._run(batch, training=True)
-            loss, square = self._sum([totals.get("loss"), self._updater.squared_norm(self._counted)])
+            loss, square = self._passes.sum_over_ranks([totals.get("loss"), self._updater.squared_norm(self._counted)])
         norm = square.sqrt() / self.loss_scale.value if self.loss_scale else square.sqrt()
         self._result = StepResult(loss.float(), norm.float(), targets)
         return self._result
@@ -178,6 +108,7 @@ class Engine:
         if self._result is None:
             raise ColoError("There is no gradient to apply. Call backward(batch) before update().")
         (loss, norm, _), self._result, limit = self._result, None, self.setup.clip_norm
+        self._sharded.take_changes()
         with torch.no_grad(), self._tuned():
             divisor = None if limit is None else ((norm + 1e-6) / limit).clamp(min=1.0)
             skip = ~(loss + norm).isfinite()
@@ -186,6 +117,7 @@ class Engine:
                 self.loss_scale.advance(overflowed=skip)
             self._updater.step(divisor, skip)
             self._state.advance_buffers()
+        self._sharded.show_changes()
         self.steps += 1
 
     def evaluate(self, batch: Any) -> EvalResult:
@@ -200,7 +132,7 @@ class Engine:
             for module, mode in modes.items():
                 module.training = mode
         names = list(totals) or (self._programs.output_names if self._programs and targets else ["loss"])
-        sums = dict(zip(names, self._sum([totals.get(name) for name in names]).tolist(), strict=True))
+        sums = dict(zip(names, self._passes.sum_over_ranks([totals.get(name) for name in names]).tolist(), strict=True))
         return EvalResult(sums.pop("loss"), targets, sums)
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -209,10 +141,12 @@ class Engine:
         return tensors | {alias: tensors[name] for alias, name in self.aliases.items() if name in tensors}
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        self._sharded.take_changes()
         self._state.load(tensors)
 
     def full_tensors(self, fold: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Each weight and saved buffer once, one at a time. ``fold`` gives derived weights in place of their parts."""
+        self._sharded.take_changes()
         self._make_room()
         return self._state.full_tensors(fold)
 
@@ -223,6 +157,7 @@ class Engine:
 
     def shards(self) -> dict[str, LocalShard]:
         """This rank's share of the weights and saved buffers."""
+        self._sharded.take_changes()
         self._make_room()
         return self._state.shards()
 
@@ -234,13 +169,13 @@ class Engine:
 
     def _own_rows(self, rows: int, training: bool) -> list[range]:
         """The runs of a global batch that this rank will read, if each of its micro-batches has targets."""
-        dealt = self._deal(np.ones(rows), training)
+        dealt = self._passes.deal(np.ones(rows), training)
         runs = [micro.rows if micro.share else range(0) for micro in dealt.mine]
         return [self._programs.own_part(run) for run in runs] if self._programs else runs
 
     def timeline(self) -> dict[str, Any] | None:
         """Under a pipeline, the latest step's passes on each rank and its measured bubble."""
-        return self._timeline.gather() if self._timeline else None
+        return self._passes.timeline.gather() if self._passes.timeline else None
 
     def peak_flops(self) -> float | None:
         """The matrix-product rate of the whole mesh, by the cluster profile."""
@@ -268,9 +203,6 @@ class Engine:
             stack.enter_context(pool.in_use(self._pool))
             if pins:
                 stack.enter_context(on_own_core())
-            if self.device.type == "cuda":
-                stack.enter_context(compat.exact_convolutions())
-                stack.enter_context(attention.in_model_code())
             yield
 
     def _make_room(self) -> None:
@@ -278,45 +210,45 @@ class Engine:
         if self._pool:
             self._pool.release_gaps()
 
-    def _deal(self, counts: np.ndarray, training: bool) -> Deal:
-        plan = self.plan
-        exact_count = bool(self.setup.pipeline and training)
-        return deal(counts, plan.data_ranks, world_rank() % plan.data_ranks, plan.micro_batches, exact_count)
-
     def _run(self, batch: Any, training: bool) -> tuple[dict[str, Tensor], int]:
-        plan, pipeline = self.plan, self.setup.pipeline
+        """This rank's share of the loss and metrics, and the batch's number of targets."""
+        self._sharded.take_changes()
         if not isinstance(batch, GlobalBatch):
             self._check_same_batch(batch)
-            batch = self._objective.counted(batch)
-        if not (targets := batch.counts.sum().item()):
+            batch = self._objective.counted(batch, self._shared_values)
+            if training and not self._rehearsed and batch.counts.any():
+                self._rehearse(batch)
+                self._rehearsed = True
+        targets = batch.counts.sum().item()
+        if not targets:
             return {}, 0
-        dealt = self._deal(batch.counts, training)
-        found = self._programs.stages_for(batch, dealt, with_metrics=not training) if self._programs else None
-        if found is None:
-            whole = WholeModel(self._objective, self.device, not training, plan.stage_mesh.size // plan.data_ranks)
-            found = [(batch.take(micro.rows), {0: whole}) for micro in dealt.mine]
-        work = []
-        for number, (micro, (inputs, stages)) in enumerate(zip(dealt.mine, found, strict=True)):
-            seed = derive(self.setup.seed, self.steps, world_rank() % plan.data_ranks, number)
-            work.append(Work(inputs, micro.share, seed, stages, self.model))
-        if not training:
-            timetable = Timetable.forward_only(plan.positions, plan.stage_count, len(work))
-        else:
-            timetable = plan.timetable or Timetable.accumulation(len(work))
-        scale = self.loss_scale.value if self.loss_scale else None
-        runner = Runner(self._sharded, plan.mesh, timetable, work, self.device, scale)
-        if pipeline and training:
-            self._timeline = runner.timeline
-        # The caller's generator may be what draws the batches, which must stay the same on all ranks.
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            return runner.run(training), targets
+        dealt = self._passes.deal(batch.counts, training)
+        purpose = Purpose.TRAINING if training else Purpose.EVALUATION
+        return self._passes.run(batch, dealt, purpose, (self.setup.seed, self.steps)), targets
+
+    def _rehearse_example(self, example: Any) -> None:
+        """An example may be there only for its shapes. The first real batch is then rehearsed instead."""
+        self._shared_values.dims_of(example)
+        tensors = batches.tensors_in(example)
+        if any(tensor.is_meta for tensor in tensors) or not _same_on_all_ranks(example):
+            return
+        is_blank = all(tensor.eq(tensor.flatten()[:1]).all() for tensor in tensors if tensor.numel())
+        batch = self._objective.counted(example, self._shared_values)
+        if batch.counts.any() and not is_blank:
+            self._rehearse(batch)
+            self._rehearsed = len(batch.counts) > 1
+
+    def _rehearse(self, batch: WholeBatch) -> None:
+        findings = Rehearsal(self.model, self.setup, self.plan, self._sharded, self._passes).run(batch)
+        if findings and (warning := remedy(findings, len(batch.counts), self.setup, self.plan, self._programs)):
+            self._warn(warning)
+
+    def _warn(self, difference: str) -> None:
+        logger.warning("%s", difference)
+        self.differences.append(difference)
 
     def _check_same_batch(self, batch: Any) -> None:
-        if self._batch_checked or world_size() == 1:
-            return
-        tensors = [tensor.detach().cpu().reshape(-1) for tensor in batches.tensors_in(batch)]
-        digest = zlib.crc32(b"".join(tensor.contiguous().view(torch.uint8).numpy().tobytes() for tensor in tensors))
-        if Group.world().differs(torch.tensor(digest)):
+        if not self._batch_checked and not _same_on_all_ranks(batch):
             raise ColoError(
                 "The ranks were given different batches. Pass the whole global batch on every rank, with no "
                 "DistributedSampler: the engine deals out the rows."
@@ -330,7 +262,12 @@ class Engine:
         chosen = replicas[derive(weight.name) % len(replicas)]
         return chosen == world_rank() and position == self.plan.holders(weight.name)[0]
 
-    def _sum(self, terms: list[Tensor | None]) -> Tensor:
-        zero = torch.zeros((), dtype=torch.float64, device=self.device)
-        mine = torch.stack([zero if term is None else term.to(self.device, non_blocking=True) for term in terms])
-        return Group.world().all_reduce([mine]).wait()[0]
+
+def _same_on_all_ranks(batch: Any) -> bool:
+    if world_size() == 1:
+        return True
+    digest = 0
+    for tensor in batches.tensors_in(batch):
+        content = tensor.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8)
+        digest = zlib.crc32(content.numpy().tobytes(), digest)
+    return not Group.world().differs(torch.tensor(digest))

@@ -1,0 +1,10 @@
+"""`prepare` spreads a model over the ranks, and the `Engine` that it returns steps and evaluates.
+
+Start with `preparing`, which shows the order of all transforms, and then read `engine`.
+"""
+
+from colo.engine.engine import Engine, EvalResult, StepResult
+from colo.engine.planning import make_plan
+from colo.engine.preparing import prepare
+
+__all__ = ["Engine", "EvalResult", "StepResult", "make_plan", "prepare"]

@@ -1,0 +1,114 @@
+"""From a batch and its division to the forward and backward passes that run on this rank."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from colo import compat
+from colo.engine.programs import Programs
+from colo.kernels import attention
+from colo.parallel.weight import ShardedModel
+from colo.pipeline.dealing import Deal, GlobalBatch, deal
+from colo.pipeline.objective import Objective
+from colo.pipeline.runner import Runner, WholeModel, Work
+from colo.pipeline.timeline import Timeline
+from colo.planner.plan import Plan
+from colo.planner.timetable import Timetable
+from colo.precision.loss_scale import LossScale
+from colo.tensor.collectives import Group
+from colo.tensor.mesh import world_rank
+from colo.tensor.seeds import derive
+
+
+class Purpose(enum.Enum):
+    TRAINING = enum.auto()
+    EVALUATION = enum.auto()
+    TRIAL = enum.auto()  # the passes of training, on one micro-batch and not compiled
+    FORWARD_TRIAL = enum.auto()
+
+    @property
+    def has_backward(self) -> bool:
+        return self in (Purpose.TRAINING, Purpose.TRIAL)
+
+
+class Passes:
+    """Every method but `deal` is collective."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        plan: Plan,
+        sharded: ShardedModel,
+        programs: Programs | None,
+        device: torch.device,
+        loss_scale: LossScale | None,
+    ) -> None:
+        self._objective, self._plan, self._sharded, self._programs = objective, plan, sharded, programs
+        self._device, self._loss_scale = device, loss_scale
+        self.timeline: Timeline | None = None  # of a pipeline's latest training step
+
+    def deal(self, counts: np.ndarray, training: bool) -> Deal:
+        plan = self._plan
+        exact_count = bool(plan.pipeline and training)
+        return deal(counts, plan.data_ranks, world_rank() % plan.data_ranks, plan.micro_batches, exact_count)
+
+    def run(
+        self,
+        batch: GlobalBatch,
+        dealt: Deal,
+        purpose: Purpose,
+        seed: tuple[int, int],
+        watching: AbstractContextManager[Any] | None = None,
+    ) -> dict[str, Tensor]:
+        """This rank's share of the loss and metrics. With backward, each weight is left with its reduced gradient."""
+        plan, with_metrics = self._plan, purpose is Purpose.EVALUATION
+        found = None
+        if self._programs:
+            found = self._programs.stages_for(batch, dealt, with_metrics, may_compile=purpose is Purpose.TRAINING)
+        if found is None:
+            copies = plan.stage_mesh.size // plan.data_ranks
+            own_forward = WholeModel(self._objective, self._device, with_metrics, copies)
+            found = [(batch.take(micro_batch.rows), {0: own_forward}) for micro_batch in dealt.mine]
+
+        work = []
+        for number, (micro_batch, (inputs, stages)) in enumerate(zip(dealt.mine, found, strict=True)):
+            own_seed = derive(*seed, world_rank() % plan.data_ranks, number)
+            work.append(Work(inputs, micro_batch.share, own_seed, stages, self._objective.model))
+        scale = self._loss_scale.value if self._loss_scale else None
+        runner = Runner(self._sharded, plan.mesh, self._timetable(purpose, len(work)), work, self._device, scale)
+        if plan.pipeline and purpose is Purpose.TRAINING:
+            self.timeline = runner.timeline
+        with self._on_device(), watching or nullcontext():
+            return runner.run(purpose.has_backward)
+
+    def sum_over_ranks(self, terms: list[Tensor | None]) -> Tensor:
+        """The sum of each scalar, in float64. None counts as 0."""
+        zero = torch.zeros((), dtype=torch.float64, device=self._device)
+        mine = torch.stack([zero if term is None else term.to(self._device, non_blocking=True) for term in terms])
+        return Group.world().all_reduce([mine]).wait()[0]
+
+    def _timetable(self, purpose: Purpose, micro_batches: int) -> Timetable:
+        plan = self._plan
+        if purpose is Purpose.TRAINING:
+            return plan.timetable or Timetable.accumulation(micro_batches)
+        if purpose is Purpose.TRIAL:
+            return Timetable.one_micro_batch(plan.positions, plan.stage_count)
+        return Timetable.forward_only(plan.positions, plan.stage_count, micro_batches)
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        on_gpu = self._device.type == "cuda"
+        with ExitStack() as stack:
+            # The caller's generator may be what draws the batches, which must stay the same on all ranks.
+            stack.enter_context(torch.random.fork_rng([self._device] if on_gpu else []))
+            if on_gpu:
+                stack.enter_context(compat.exact_convolutions())
+                stack.enter_context(attention.in_model_code())
+            yield

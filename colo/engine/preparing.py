@@ -1,0 +1,115 @@
+"""The transforms that turn a model into an `Engine`, in their order."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from colo.engine.engine import Engine
+from colo.engine.planning import plan_for
+from colo.engine.programs import Programs
+from colo.errors import ColoError
+from colo.parallel import FSDP, blocks
+from colo.parallel.fsdp import FullyShardedModel
+from colo.parallel.graphs.emit import Runtime
+from colo.parallel.managed import ManagedModel
+from colo.parallel.recomputation import recompute
+from colo.pipeline import host_values, transport
+from colo.planner.costs import BUCKET_MB
+from colo.planner.inventory import Inventory, find_blocks
+from colo.planner.plan import Plan
+from colo.precision.stores import Memory
+from colo.precision.update import OptimizerFactory, Updater
+from colo.process import join_ranks, on_first_rank
+from colo.setup import Setup
+from colo.state import weight_reader
+from colo.tensor.mesh import world_size
+from colo.tuning import calm_gloo_threads, keep_freed_memory
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(
+    model: nn.Module,
+    optimizer: OptimizerFactory,
+    setup: Setup | None = None,
+    *,
+    example_batch: Any = None,
+    weights: Callable[[str], Tensor] | None = None,
+    plan: Plan | None = None,
+    **settings: Any,
+) -> Engine:
+    """Spread ``model`` over the ranks, in place. Call it on every rank.
+
+    ``optimizer`` is called with the final trainable parameters as ``(name, tensor)`` pairs. ``settings`` are fields of
+    `Setup`. The planner and pipelines need ``example_batch``, a global batch of the largest size. For a model on the
+    meta device, ``weights(name)`` gives each whole tensor.
+    """
+    device = join_ranks(settings.get("device", setup.device if setup else "auto"))
+    setup = _complete_setup(setup, settings, has_example=example_batch is not None)
+
+    if setup.reparam:
+        setup.reparam.apply(model, seed=setup.seed)
+    inventory = Inventory(model)
+    plan = plan or on_first_rank(lambda: plan_for(model, inventory, optimizer, setup, example_batch))
+
+    read = weight_reader(model, inventory, weights, setup.seed, device)
+    memory = setup.offload.open(device) if setup.offload else Memory(device)
+    sharded: ManagedModel | FullyShardedModel
+    if isinstance(setup.parallel, FSDP) and setup.mesh.size > 1:
+        sharded = FullyShardedModel(model, inventory, plan, read, setup.precision, device)
+    else:
+        bucket_mb = getattr(setup.parallel, "bucket_mb", BUCKET_MB)
+        sharded = ManagedModel(model, inventory, plan, read, setup.precision, memory, device, bucket_mb)
+
+    programs = None
+    if plan.program and isinstance(sharded, ManagedModel):
+        narrow_dtype = setup.precision.dtype if setup.precision.is_native(device.type) else None
+        runtime = Runtime(model, inventory, device, narrow_dtype, sharded.fetcher, sharded.operand)
+        programs = Programs(model, inventory, plan, setup, runtime)
+    else:
+        _transform_blocks(model, sharded, plan, setup, device)
+
+    trained = [weight for weight in sharded.weights.values() if weight.trainable]
+    updater = Updater(trained, optimizer, memory, plan.elementwise)
+    if setup.pipeline and device.type != "cpu":
+        transport.connect(setup.mesh, device)
+    if setup.precision.is_emulated(device.type):
+        logger.info("This device has no bf16 instructions: weights are stored in bf16, and multiplied in fp32.")
+    if device.type == "cpu":
+        keep_freed_memory(not setup.offload)
+        calm_gloo_threads()
+    return Engine(model, inventory, setup, plan, sharded, programs, updater, device, example_batch)
+
+
+def _complete_setup(setup: Setup | None, settings: dict[str, Any], has_example: bool) -> Setup:
+    if setup is None:
+        setup = Setup(mesh=world_size(), parallel="auto" if has_example else "ddp")  # type: ignore[arg-type]
+    setup = dataclasses.replace(setup, **settings)
+    if setup.mesh.size != world_size():
+        raise ColoError(
+            f"mesh={setup.mesh} needs {setup.mesh.size} ranks, but {world_size()} are running. "
+            f"Start {setup.mesh.size} with torchrun, or use mesh={world_size()}."
+        )
+    return setup
+
+
+def _transform_blocks(
+    model: nn.Module, sharded: ManagedModel | FullyShardedModel, plan: Plan, setup: Setup, device: torch.device
+) -> None:
+    """For a model whose own forward runs. Each transform wraps those before it."""
+    layers = find_blocks(model)
+    compiled = (layers or {"": model}) if setup.compile else {}
+    for block in compiled.values():
+        blocks.compile_block(block)
+    sharded.give_plain_weights(compiled)
+    for path in plan.recomputed:
+        recompute(layers[path], path)
+    if device.type == "cuda":
+        for block in (compiled or layers).values():
+            host_values.exempt(block)

@@ -1,0 +1,211 @@
+"""The lowered programs of a running engine: the plan's own, and others for evaluation or for other kinds of batch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from colo.engine.tracing import Assumptions, batch_signature, graph_of
+from colo.errors import ColoError
+from colo.parallel.graphs.emit import Runtime
+from colo.parallel.lowering import LoweredStage, Lowering
+from colo.pipeline import batches
+from colo.pipeline.dealing import Deal, GlobalBatch
+from colo.pipeline.runner import Stage, upload
+from colo.planner import Plan, plan_file, rewrites
+from colo.planner.graph import CaptureError
+from colo.planner.inventory import Inventory
+from colo.planner.program import Program, positions_of, row_dim, rows_layout, source_layout
+from colo.planner.solver import Request, solve
+from colo.planner.timetable import Timetable
+from colo.process import on_first_rank
+from colo.setup import Setup
+from colo.tensor import ShardingSpec
+from colo.tensor.collectives import Group
+
+logger = logging.getLogger(__name__)
+
+_LOWERED_SHAPES = 256  # that are kept. Lowering for another is quick.
+_MOST_PROGRAMS = 32  # that are kept
+_MANY_CAPTURES = 8
+
+
+@dataclasses.dataclass(eq=False)
+class _Captured:
+    program: Program
+    assumptions: Assumptions  # this rank's own, since such things as a stored start time differ between ranks
+    batch_signature: Any
+    with_metrics: bool
+    binds: dict[Any, bool] = dataclasses.field(default_factory=dict)  # by shapes, whether the graph holds for them
+
+    def serves(self, signature: Any, shapes: Any, with_metrics: bool) -> bool:
+        if (signature, with_metrics) != (self.batch_signature, self.with_metrics):
+            return False
+        if shapes not in self.binds:
+            self.binds[shapes] = self.program.graph.bind(shapes) is not None
+        return self.binds[shapes]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    lowered: LoweredStage
+    device: torch.device
+
+    def __call__(self, batch: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
+        return self.lowered(upload(batch, self.device), received, seed)
+
+    def border(self, outgoing: bool) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
+        return self.lowered.outgoing if outgoing else self.lowered.incoming
+
+
+class Programs:
+    def __init__(self, model: nn.Module, inventory: Inventory, plan: Plan, setup: Setup, runtime: Runtime) -> None:
+        assert plan.program
+        self._model, self._inventory, self._plan, self._setup, self._runtime = model, inventory, plan, setup, runtime
+        self._captured = [_Captured(plan.program, Assumptions(model, plan.program.graph), plan.batch_signature, False)]
+        self._captures = 0
+        self._last_change: str | None = None
+        self._uncapturable: set[Any] = set()
+        self._lower = functools.lru_cache(_LOWERED_SHAPES)(self._lower_anew)
+        self._lowerings: dict[tuple[Program, bool], Lowering] = {}
+        self.output_names: list[str] = []
+
+    def keep_batch_whole(self) -> bool:
+        """Collective: solve the plan again for one micro-batch, with the weights where they are. False if none fits."""
+        plan = self._plan
+        assert plan.program and plan.pricing and plan.budget_bytes
+        graph = plan.program.graph
+        request = Request(
+            entries=plan.entries,
+            pricing=dataclasses.replace(plan.pricing, sizes=graph.example),
+            timetables=[Timetable.accumulation(1)],
+            budget_bytes=plan.budget_bytes,
+            tensor_parallel=plan.parallel == "tp",
+            exact_frozen=not self._inventory.derived,
+            recomputed=(lambda _: True) if self._setup.recompute else None,
+            layouts=plan.layouts,
+        )
+        solved = on_first_rank(lambda: solve(graph, request))
+        if solved.estimate.memory_bytes > plan.budget_bytes:
+            return False
+        plan.program, plan.estimate, plan.micro_batches = solved.program, solved.estimate, 1
+        plan.recomputed, plan.doubt = sorted(solved.program.recomputed), "its weights were laid out for micro-batches"
+        self._captured[0].program = solved.program
+        return True
+
+    def own_part(self, rows: range) -> range:
+        """The rows of a micro-batch that this rank loads."""
+        assert self._plan.program
+        mesh = self._plan.program.mesh
+        ((start, length),) = ShardingSpec(mesh, rows_layout(mesh, 0)).ranges(0, len(rows))
+        return rows[start : start + length]
+
+    def stages_for(
+        self, batch: GlobalBatch, dealt: Deal, with_metrics: bool, may_compile: bool
+    ) -> list[tuple[list[Tensor], Mapping[int, Stage]]] | None:
+        """Collective: this rank's inputs and stages for each micro-batch, or None if the model's own forward must run.
+
+        Every rank looks at every size of micro-batch, so that all of them capture together.
+        """
+        self.output_names = []
+        measures = with_metrics and self._setup.metrics is not None
+        valid = self._still_valid()
+        found = {}
+        for size in dealt.sizes:
+            outline = batch.outline(size)
+            shapes = tuple(tuple(tensor.shape) for tensor in batches.tensors_in(outline))
+            signature = batch_signature(outline)
+            captured = next((each for each in valid if each.serves(signature, shapes, measures)), None)
+            captured = captured or self._capture(outline, shapes, batch.row_dims, measures)
+            if captured is None:
+                return None
+            valid.append(captured)
+            found[size] = captured.program, shapes
+        compiles = may_compile and self._setup.compile
+        self.output_names = list(found[dealt.sizes[0]][0].graph.outputs)
+        work: list[tuple[list[Tensor], Mapping[int, Stage]]] = []
+        for rows, _ in dealt.mine:
+            program, shapes = found[len(rows)]
+            work.append((self._inputs(program, batch, rows), self._lower(program, shapes, compiles)))
+        return work
+
+    def _inputs(self, program: Program, batch: GlobalBatch, rows: range) -> list[Tensor]:
+        values = program.graph.inputs
+        if [row_dim(value) for value in values] == batch.row_dims:
+            return batches.tensors_in(batch.take(self.own_part(rows)))
+        # The graph holds for one number of rows only, or sees rows in other values than this batch has them in.
+        pairs = zip(values, batches.tensors_in(batch.take(rows)), strict=True)
+        return [ShardingSpec(program.mesh, source_layout(value, program.mesh)).shard(whole) for value, whole in pairs]
+
+    def _still_valid(self) -> list[_Captured]:
+        """Collective: the programs whose assumptions hold on every rank. Ranks must never capture apart."""
+        changes = [captured.assumptions.broken() for captured in self._captured]
+        self._last_change = changes[-1]
+        broken = Group.world().maximum(torch.tensor([change is not None for change in changes], dtype=torch.uint8))
+        return [captured for captured, is_broken in zip(self._captured, broken.tolist(), strict=True) if not is_broken]
+
+    def _capture(self, batch: Any, shapes: Any, row_dims: list[int | None], with_metrics: bool) -> _Captured | None:
+        """Collective. None if there is no graph for this, and the model's own forward must run."""
+        occasion = "this batch" if self._model.training else "evaluation"
+        if occasion in self._uncapturable:
+            return None
+        try:
+            program = on_first_rank(lambda: self._solve(batch, shapes, row_dims, with_metrics))
+        except CaptureError as reason:
+            why = f"The model cannot be captured for {occasion}: {reason}."
+            if self._plan.pipeline:
+                raise ColoError(f"{why} Use pipeline=none.") from None
+            logger.warning("%s Every rank runs its own forward on all rows instead, which is slow.", why)
+            self._uncapturable.add(occasion)
+            return None
+        captured = _Captured(program, Assumptions(self._model, program.graph), batch_signature(batch), with_metrics)
+        self._captured.append(captured)
+        if len(self._captured) > _MOST_PROGRAMS:
+            dropped = self._captured.pop(1).program
+            self._lowerings = {key: lowering for key, lowering in self._lowerings.items() if key[0] is not dropped}
+            self._lower.cache_clear()
+        self._captures += 1
+        if self._captures == _MANY_CAPTURES:
+            cause = f"{self._last_change} changes. Keep it in a buffer" if self._last_change else "shapes change"
+            logger.warning("The model is captured again and again, which is slow: %s. Try parallel=ddp.", cause)
+        return captured
+
+    def _solve(self, batch: Any, shapes: Any, row_dims: list[int | None], with_metrics: bool) -> Program:
+        """The weights stay where they are, and operators keep the plan's strategies where they can."""
+        plan, mode = self._plan, "training" if self._model.training else "evaluation"
+        graph = rewrites.fuse(graph_of(self._model, self._inventory, self._setup, batch, with_metrics, row_dims))
+        assert plan.pricing and plan.program
+        request = Request(
+            entries=plan.entries,
+            pricing=dataclasses.replace(plan.pricing, sizes=graph.example, forward_only=not self._model.training),
+            timetables=[Timetable.forward_only(plan.positions, plan.stage_count, 1)],
+            replicas=plan.program.mesh != plan.stage_mesh,
+            cuts=plan.cuts,
+            recomputed=plan.recomputed.__contains__,
+            layouts=plan.layouts,
+            strategies=plan_file.strategy_names(plan),
+        )
+        program = solve(graph, request).program
+        for name, positions in positions_of(program, plan.positions).items():
+            if not set(positions) <= set(plan.holders(name)):
+                raise ColoError(f"In {mode} the model uses {name} in a stage that does not hold it. Use pipeline=none.")
+        if graph.bind(shapes) is None:
+            raise CaptureError(f"its graph does not hold for inputs of shapes {shapes}")
+        return program
+
+    def _lower_anew(self, program: Program, shapes: Any, compiles: bool) -> Mapping[int, _Stage]:
+        plan, sizes = self._plan, program.graph.bind(shapes)
+        assert sizes is not None
+        if (program, compiles) not in self._lowerings:
+            mine = range(plan.mesh.coordinates()[0] if plan.pipeline else 0, plan.stage_count, plan.positions)
+            self._lowerings[program, compiles] = Lowering(program, mine, self._runtime, compiles)
+        return {
+            index: _Stage(stage, self._runtime.device)
+            for index, stage in self._lowerings[program, compiles].stages_at(sizes).items()
+        }

@@ -1,0 +1,80 @@
+"""Follow what a caller's loop does to the model's weights between steps, or refuse it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from colo import compat
+from colo.errors import ColoError
+from colo.tensor import ColoParameter, Operation, hooks
+
+# These ask how a parameter is stored or set it up, and so are for the parameter itself.
+_ABOUT_STORAGE = frozenset().union(
+    ("data_ptr", "untyped_storage", "storage_offset", "stride", "is_contiguous", "is_pinned"),
+    ("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "__set__", "__delete__"),
+)
+_PROPERTIES_WITH_VALUES = ("data", "T", "mT", "H", "mH", "real")
+
+
+class NarrowParameter(ColoParameter):
+    """A weight that is stored in 16 bits. Between steps, operators get its exact fp32 value instead.
+
+    A loop that clamps a weight or averages into one would otherwise change only the rounded half. Small changes would
+    then be lost, and a master copy would undo all of them.
+    """
+
+    exact: Callable[[], Tensor]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ColoParameter:
+        if id(self) not in memo:
+            memo[id(self)] = ColoParameter(self.exact().clone(), *self._arguments()[1:])
+        return memo[id(self)]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if hooks.any_active():
+            return hooks.call_with_hooks(cls, function, types, args, kwargs)
+        kwargs = kwargs or {}
+        narrow = [tensor for tensor in hooks.tensors_in((args, kwargs)) if isinstance(tensor, NarrowParameter)]
+        operation = Operation(function, tuple(args), kwargs, tuple(narrow))
+        with compat.subclasses_disabled():
+            if function == compat.SET_DATA:
+                function, operation = Tensor.copy_, Operation(Tensor.copy_, tuple(args), {}, tuple(narrow))
+            is_other_property = function.__name__ == "__get__" and operation.name not in _PROPERTIES_WITH_VALUES
+            if not operation.reads_values or is_other_property or operation.name in _ABOUT_STORAGE:
+                return operation.run()
+            return operation.run(lambda parameter: parameter.exact())  # type: ignore[attr-defined]
+
+
+def replaced_weights(model: nn.Module, installed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By path, what the model now holds in place of a frozen weight that was ``installed``."""
+    replaced = {}
+    with compat.subclasses_disabled():
+        now = dict(model.named_parameters(remove_duplicate=False))
+        for path in {**installed, **now}:
+            old, new = installed.get(path), now.get(path)
+            if new is old:
+                continue
+            if old is not None and new is not None and not old.requires_grad:
+                replaced[path] = new
+            elif old is not None or (new is not None and new.requires_grad):
+                raise refusal_of_new_weight(path)
+    return replaced
+
+
+def refusal_of_new_weight(path: str) -> ColoError:
+    return ColoError(
+        f"The weight {path} was added, replaced or removed after prepare, so the optimizer does not hold it. Build all "
+        "weights before prepare, and set their values with engine.load_state_dict. In forward, compute a new tensor "
+        "from the weight instead."
+    )
+
+
+def refusal_of_change_in_forward(name: str) -> ColoError:
+    return ColoError(
+        f"The model changes or hooks its weight {name} during forward, which would reach only a copy of it. "
+        "Compute a new tensor from the weight instead, make it a buffer, or use parallel=ddp and precision=fp32."
+    )
