@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -28,10 +29,25 @@ __all__ = [
 ]
 
 
+# From the lightest to the heaviest, so that asking for ColoError imports no torch.
+_HOMES = ("errors", "tensor", "reparam", "planner", "setup", "engine")
+
+
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `--help` and the data readers do not wait for torch."""
+    """Imports a public name or a subpackage on first use, so that `--help` does not wait for torch."""
     if name in __all__:
-        for module in ("errors", "tensor", "reparam", "planner", "setup", "engine"):
-            if hasattr(found := importlib.import_module(f"colo.{module}"), name):
-                return getattr(found, name)
+        for home in _HOMES:
+            members = vars(importlib.import_module(f"colo.{home}"))
+            if name in members:
+                return members[name]
+    if name in _submodules():
+        return importlib.import_module(f"colo.{name}")
     raise AttributeError(f"module 'colo' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_submodules()})
+
+
+def _submodules() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from colo.checkpoint import CheckpointSettings
+from colo.checkpoint import CheckpointSettings, ExportSettings
 from colo.checkpoint.folder import Checkpoint
 from colo.checkpoint.resume import Identity, find_resumable
 from colo.data import Corpus, Data
@@ -61,6 +61,7 @@ class Job:
     logger: WandB | None = None
     train: TrainSettings = field(default_factory=TrainSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    export: ExportSettings = field(default_factory=ExportSettings)
     resume: str | None = None
     mode: str = "train"
     config: dict[str, Any] = field(default_factory=dict)  # resolved; goes to W&B and is compared on resume

@@ -1,4 +1,4 @@
-"""A sharded model's weights, buffers and optimizer state, seen whole or by shard under the model's own names."""
+"""A sharded model's weights and buffers, seen whole or by shard under the model's own names."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from colo.parallel.weight import ReadShare, Weight
 from colo.parallel.weights.replicas import require_equal_replicas
 from colo.planner.inventory import Inventory, install, tensor_at
 from colo.planner.plan import Plan
-from colo.precision.update import Updater
 from colo.tensor import LocalShard, ShardingSpec
 from colo.tensor.collectives import Group
 from colo.tensor.conversion import gather_full
@@ -82,12 +81,15 @@ class State:
         require_equal_replicas(self._weights, self._plan)
         self.agree_on_buffers()
         derived = self._inventory.derived if fold else {}
-        folded = {f"{name}.{part}" for name, weight in derived.items() for part in weight.parts}
-        for name in (*self._inventory.weights, *self._inventory.saved_buffers):
-            if name not in folded:
+        owners = {f"{name}.{part}": name for name, weight in derived.items() for part in weight.parts}
+        # A derived weight comes in the place of its first part, so that a layer's weights stay together.
+        names = [owners.get(name, name) for name in (*self._inventory.weights, *self._inventory.saved_buffers)]
+        for name in dict.fromkeys(names):
+            if name in derived:
+                weight = derived[name]
+                yield name, weight.compute({part: self._full(f"{name}.{part}") for part in weight.parts}).cpu()
+            else:
                 yield name, self._full(name).to("cpu", copy=True)
-        for name, weight in derived.items():
-            yield name, weight.compute({part: self._full(f"{name}.{part}") for part in weight.parts}).cpu()
 
     def full_gradients(self) -> Iterator[tuple[str, Tensor | None]]:
         for name in self._inventory.weights:
@@ -112,28 +114,13 @@ class State:
 
     def _shards(self) -> dict[str, LocalShard]:
         self.agree_on_buffers()
-        buffers = {name: self._buffer(name) for name in self._inventory.saved_buffers}
+        buffers = self.saved_buffers()
         shards = {name: weight.shard() for name, weight in self._weights.items()}
         return shards | {name: LocalShard.of(b, self._whole, tuple(b.shape)) for name, b in buffers.items()}
 
-    def optimizer_shards(
-        self, updater: Updater, saved: Mapping[tuple[str, str], tuple[tuple[int, ...], torch.dtype]] | None
-    ) -> dict[tuple[str, str], LocalShard]:
-        state = updater.optimizer.state
-        if saved is not None:
-            state.clear()
-            for (name, key), (shape, dtype) in saved.items():
-                if name in updater.handles:
-                    state[updater.handles[name]][key] = self._blank_state(updater, name, tuple(shape), dtype)
-        shards = {}
-        for name, handle in updater.handles.items():
-            weight = self._weights[name]
-            for key, value in state.get(handle, {}).items():
-                if isinstance(value, Tensor) and value.shape == handle.shape:
-                    shards[name, key] = weight.view_of(value)
-                elif isinstance(value, Tensor):
-                    shards[name, key] = LocalShard.of(value, ShardingSpec.split(weight.spec.mesh), tuple(value.shape))
-        return shards
+    def saved_buffers(self) -> dict[str, Tensor]:
+        """This rank's own copies of the buffers that a checkpoint holds. Unlike the other methods, it is local."""
+        return {name: self._buffer(name) for name in self._inventory.saved_buffers}
 
     def advance_buffers(self) -> None:
         """Once for each update, and never in forward, where recomputation would advance them again."""
@@ -147,14 +134,6 @@ class State:
         """Running statistics differ between data ranks, and only one stage updates them. Its first rank's count."""
         for name in self._inventory.saved_buffers:
             Group.world().broadcast(self._buffer(name), self._plan.holders(name)[0] * self._plan.stage_mesh.size)
-
-    def _blank_state(self, updater: Updater, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        weight = self._weights[name]
-        if shape == weight.shape and shape:
-            return weight.memory.allocate(weight.store.value.shape, dtype)
-        # Step counts stay on the CPU unless the optimizer's kernel reads them.
-        on_device = any(group.get("fused") or group.get("capturable") for group in updater.optimizer.param_groups)
-        return torch.zeros(shape, dtype=dtype, device=weight.memory.device if on_device or shape else "cpu")
 
     def _buffer(self, name: str) -> Tensor:
         return tensor_at(self._model, self._inventory.buffers[name].paths[0])

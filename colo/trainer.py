@@ -11,22 +11,26 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from colo.checkpoint.checkpointer import Checkpointer
 from colo.checkpoint.export import export_model
+from colo.checkpoint.rescue import GoodState, weights_are_finite
 from colo.data.corpus import Selection
 from colo.data.own_rows import OwnRows
 from colo.engine import StepResult
 from colo.job import Ready
+from colo.optim import SGD, AdamW
 from colo.peers import Peers, SharedError
+from colo.planner import profiles
 from colo.precision.loss_scale import LEAST_SCALE
 from colo.setup import Setup
 from colo.stopping import StopRequest
 from colo.tracking import memory
-from colo.tracking.files import read_metrics
+from colo.tracking.files import CannotWrite, read_metrics, write_summary
 from colo.tracking.meter import Meter, Reading
 from colo.tracking.tracker import Tracker
 
@@ -50,40 +54,55 @@ def train(ready: Ready) -> dict[str, Any]:
     return run.summary
 
 
+class _Consumed(NamedTuple):
+    """How much data the run has trained on. With the step and the seed, `rows` fixes every later batch."""
+
+    rows: int
+    tokens: int
+
+
 class _Run:
+    """One rank's part in a run. `train` calls `open_records`, `loop` and `finish`, and `fail` if one of them raises."""
+
     def __init__(self, ready: Ready) -> None:
         self.job, self.corpus = ready.job, ready.corpus
         self.peers = Peers()
         self.stop = StopRequest(self.peers)
         self.idle_mib = memory.current_mib(torch.device(self.job.setup.device_type))
         self.built = ready.build_model()
-        self.weight_names = list(self.built.module.state_dict())
         self.flops_per_token = functools.cache(self.built.flops_per_token)
         self.engine = ready.start_engine(self.built)
+        # Before a checkpoint puts back the rates of its own step. An optimizer that finds its own rate has None.
+        self.base_rates = [group.get("lr") for group in self.engine.optimizer.param_groups]
+
         self.checkpoints = Checkpointer(self.engine, self.job.run_dir, self.job.checkpoint, ready.identity, self.peers)
         self.resumed = self.checkpoints.restore(ready.checkpoints)
-        # All that a checkpoint needs besides the engine. The schedule, the shuffle and dropout follow from it.
-        self.progress: dict[str, Any] = {"position": 0, "tokens": 0, "initial_val_loss": None, "wandb": {}}
-        if self.resumed is not None:
-            self.progress |= self.resumed.manifest["progress"]
-            if self.engine.loss_scale and "loss_scale" in self.progress:
-                self.engine.loss_scale.load_state_dict(self.progress["loss_scale"])
+        progress = self.resumed.manifest["progress"] if self.resumed else {}
+        self.consumed = _Consumed(progress.get("position", 0), progress.get("tokens", 0))
+        self.wandb_state = progress.get("wandb", {})
+        if self.engine.loss_scale and "loss_scale" in progress:
+            self.engine.loss_scale.load_state_dict(progress["loss_scale"])
+        if self.resumed:
             logger.info("Resuming from %s", self.resumed.path)
+        self.mark_as_good()
+
         self.meter = Meter(self.engine.peak_flops())
-        self.tracker: Tracker | None = None
+        self.tracker: Tracker | None = None  # on rank 0 only
         self.timeline: dict[str, Any] | None = None
         self.summary: dict[str, Any] = {
             "status": "running",
             "steps": self.engine.steps,
             "world_size": self.peers.size,
             **dict.fromkeys(("loss", "val_loss", "val_accuracy", "step_s", "tokens_per_s", "peak_memory_mib")),
-            "initial_val_loss": self.progress["initial_val_loss"],
+            "initial_val_loss": progress.get("initial_val_loss"),
             "parameters": self.engine.parameter_count,
             "layout": _layout_names(self.job.setup),
         }
 
+    # Training
+
     def loop(self) -> None:
-        job, engine, settings = self.job, self.engine, self.job.train
+        engine, settings = self.engine, self.job.train
         first, last = engine.steps + 1, settings.steps
         already_trained = engine.steps > 0 and engine.steps >= last
         if already_trained or (engine.steps == 0 and settings.eval_at_start):
@@ -91,33 +110,33 @@ class _Run:
         if self.stop.granted:
             return
 
-        rates = [group["lr"] for group in engine.optimizer.param_groups]
         self.meter.restart_clock()
         for step, batch in enumerate(self.batches(last - engine.steps), first):
-            for group, rate in zip(engine.optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * job.lr_schedule(step, last)
+            self.set_learning_rates(step)
             result = engine.step(batch)
             self.record_step(step, batch, result)
 
-            stopping = self.stop.poll(trouble=self.checkpoints.failed)
-            evaluating = step == last or bool(settings.eval_every and step % settings.eval_every == 0)
-            evaluating = evaluating and self.corpus.val_rows > 0
+            stopping = self.stop.poll(trouble=self.checkpoints.failed or self.log_failure() is not None)
+            evaluating = self.is_evaluated(step)
             logged = stopping or evaluating or step in (first, last) or step % settings.log_every == 0
             saving = self.checkpoints.due(step) and step < last  # `finish` saves the last
             if not (logged or saving or self.meter.warming_up or _reading_is_free(engine.device)):
                 continue
             reading = self.read_results()
             if logged:
-                self.log(self.metrics_row(reading) | (self.evaluate() if evaluating and not stopping else {}))
+                row = self.metrics_row(reading)
+                if evaluating and not stopping:
+                    row |= self.evaluate()
+                self.log(row)
             if self.stop.granted:
                 return
             if saving:
-                self.save(background=True)
+                self.checkpoints.save(self.progress(), background=True)
             self.meter.restart_clock()
 
     def batches(self, count: int) -> Iterator[OwnRows]:
         """The next `count` global batches. This rank's rows of each are built while the one before it trains."""
-        size, start = self.job.train.batch_size, self.progress["position"]
+        size, start = self.job.train.batch_size, self.consumed.rows
 
         def build(index: int) -> OwnRows:
             return self.own_rows(self.corpus.select_train(start + index * size, size), training=True)
@@ -133,65 +152,43 @@ class _Run:
     def own_rows(self, selection: Selection, training: bool) -> OwnRows:
         return OwnRows(selection, self.engine._own_rows(len(selection.places), training), self.engine.device)
 
-    def save(self, background: bool) -> None:
-        if self.engine.loss_scale:
-            self.progress["loss_scale"] = self.engine.loss_scale.state_dict()
-        self.checkpoints.save(dict(self.progress), background=background)
+    def set_learning_rates(self, step: int) -> None:
+        factor = self.job.lr_schedule(step, self.job.train.steps)
+        for group, rate in zip(self.engine.optimizer.param_groups, self.base_rates, strict=True):
+            if rate is not None:
+                group["lr"] = rate * factor
 
     def record_step(self, step: int, batch: OwnRows, result: StepResult) -> None:
+        """Counts a step without reading its results, which would wait for a GPU."""
         if not result.targets:
             logger.warning("No row of step %d has a target, so it changes nothing and its loss is given as 0.", step)
         rows, tokens = self.job.train.batch_size, batch.tokens
-        self.progress["position"] += rows
-        self.progress["tokens"] += tokens
+        self.consumed = _Consumed(self.consumed.rows + rows, self.consumed.tokens + tokens)
+        self.consumed_by_step[step] = self.consumed
         flops = tokens * self.flops_per_token(max(tokens // rows, 1))
         self.meter.add(step, result.loss, result.grad_norm, tokens, flops)
         if self.tracker is not None:
             self.tracker.progress.advance(step)
 
-    def read_results(self) -> Reading:
-        """Checks every unread step and returns the latest. Saves come after this, so none follows a bad step."""
-        readings = self.meter.read()
-        for step, loss, grad_norm in readings:
-            if math.isfinite(loss) and not math.isfinite(grad_norm) and self.can_lower_loss_scale():
-                logger.info("Step %d overflowed fp16, so its update was skipped and the loss scale halved.", step)
-            elif not (math.isfinite(loss) and math.isfinite(grad_norm)):
-                raise self.diverged(
-                    f"Step {step} has a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}, "
-                    "so its update was not applied."
-                )
-            self.summary |= {"steps": step, "loss": loss}
-        return readings[-1]
-
-    def can_lower_loss_scale(self) -> bool:
-        return self.engine.loss_scale is not None and self.engine.loss_scale.value.item() > LEAST_SCALE
-
-    def diverged(self, what: str) -> SharedError:
-        self.checkpoints.wait()
-        latest = self.checkpoints.latest
-        go_on = f" To go on from {latest} at a lower rate, add 'checkpoint.allow_changes=[optim.lr]'." if latest else ""
-        return SharedError(
-            f"Training stopped at a non-finite number. {what} Lower optim.lr (now {self.job.optim.lr:g}), "
-            f"set lr_schedule.warmup_steps or train.clip_norm, or look for bad rows in the data.{go_on}"
-        )
-
-    def metrics_row(self, reading: Reading) -> dict[str, Any]:
-        row = {
-            **reading._asdict(),
-            "lr": self.engine.optimizer.param_groups[0]["lr"],
-            **self.meter.recent_speed(),
-            "tokens": self.progress["tokens"],
-            "epoch": self.progress["position"] / self.corpus.train_rows,
-            "peak_memory_mib": self.peak_memory_mib(),
+    def progress(self) -> dict[str, Any]:
+        """All that a checkpoint needs besides the engine. The schedule, the shuffle and dropout follow from it."""
+        progress = {
+            "position": self.consumed.rows,
+            "tokens": self.consumed.tokens,
+            "initial_val_loss": self.summary["initial_val_loss"],
+            "wandb": self.wandb_state,
         }
         if self.engine.loss_scale:
-            row["loss_scale"] = self.engine.loss_scale.value.item()
-        if not math.isfinite(reading.grad_norm):
-            del row["grad_norm"]  # of a step that overflowed. JSON has no infinity
-        self.timeline = self.engine.timeline()
-        if self.timeline is not None:
-            row["bubble"] = self.summary["bubble"] = self.timeline["bubble"]
-        return row
+            progress["loss_scale"] = self.engine.loss_scale.state_dict()
+        return progress
+
+    # Evaluation
+
+    def is_evaluated(self, step: int) -> bool:
+        if self.corpus.val_rows == 0:
+            return False
+        every = self.job.train.eval_every
+        return step == self.job.train.steps or bool(every and step % every == 0)
 
     def evaluate(self) -> dict[str, float]:
         """Means over all validation targets. Empty if there are none, or if the run is told to stop meanwhile."""
@@ -206,14 +203,99 @@ class _Run:
             if self.stop.poll():
                 return {}
         self.stop.poll_soon()
+
+        steps = self.engine.steps
         means = {f"val_{name}": total / targets for name, total in sums.items()}
         if not math.isfinite(means.get("val_loss", 0)):
-            raise self.diverged(f"The validation loss after {self.engine.steps} steps is {means['val_loss']}.")
-        if self.engine.steps or not self.job.train.steps:
+            raise self.diverged(f"The validation loss after {steps} steps is {means['val_loss']}.", last_good=steps)
+        if steps == 0:
+            self.summary["initial_val_loss"] = means.get("val_loss")
+        if steps > 0 or self.job.train.steps == 0:
             self.summary |= means
-        if self.engine.steps == 0:
-            self.summary["initial_val_loss"] = self.progress["initial_val_loss"] = means.get("val_loss")
         return means
+
+    # Non-finite numbers
+
+    def read_results(self) -> Reading:
+        """Checks every unread step and returns the latest. Saves come after this, so none holds a bad step."""
+        readings = self.meter.read()
+        first_bad: Reading | None = None
+        last_good = self.good_state.step
+        for reading in readings:
+            if not self.is_good(reading):
+                first_bad = first_bad or reading
+                continue
+            # A GPU may have gone on to good steps before the bad one is seen. The weights then hold those too.
+            last_good = reading.step
+            self.summary |= {"steps": reading.step, "loss": reading.loss}
+        if first_bad is not None:
+            step, loss, grad_norm = first_bad
+            raise self.diverged(
+                f"Step {step} has a loss of {loss:.4g} and a gradient norm of {grad_norm:.4g}, "
+                "so its update was not applied.",
+                last_good,
+            )
+        self.mark_as_good()
+        return readings[-1]
+
+    def is_good(self, reading: Reading) -> bool:
+        """An overflow of fp16 counts as good while the loss scale can still be lowered: that is how it is found."""
+        if not math.isfinite(reading.loss):
+            return False
+        if math.isfinite(reading.grad_norm):
+            return True
+        if self.engine.loss_scale is None or self.engine.loss_scale.value.item() <= LEAST_SCALE:
+            return False
+        logger.info("Step %d overflowed fp16, so its update was skipped and the loss scale halved.", reading.step)
+        return True
+
+    def mark_as_good(self) -> None:
+        """Notes the present step as the earliest that a later bad step can send the run back to."""
+        self.good_state = GoodState(self.engine)
+        self.consumed_by_step = {self.engine.steps: self.consumed}
+
+    def diverged(self, what: str, last_good: int) -> SharedError:
+        """Collective. Saves the run as it was after step `last_good`, and returns the error to raise."""
+        self.checkpoints.wait()
+        earlier = self.checkpoints.latest
+        saved = self.save_good_steps(last_good)
+
+        sets_lr = isinstance(self.job.optim, AdamW | SGD) or "lr" in (self.job.config.get("optim") or {})
+        rate, key = ("optim.lr", "optim.lr") if sets_lr else ("the learning rate", "optim")
+        if self.base_rates[0] is not None:
+            rate += f" (now {float(self.base_rates[0]):g})"
+        sentences = [
+            f"Training stopped at a non-finite number. {what}",
+            f"Lower {rate}, set lr_schedule.warmup_steps or train.clip_norm, or look for bad rows in the data.",
+            saved,
+        ]
+        if latest := self.checkpoints.latest:
+            sentences.append(f"To go on from {latest} at a lower rate, add 'checkpoint.allow_changes=[{key}]'.")
+        if earlier and earlier != latest:
+            sentences.append(f"If the loss had already risen, use resume={earlier} in another hydra.run.dir.")
+        return SharedError(" ".join(filter(None, sentences)))
+
+    def save_good_steps(self, last_good: int) -> str:
+        """Returns a sentence on the outcome, or none if there was nothing to save."""
+        if last_good == 0 or not self.job.checkpoint.enabled:
+            return ""
+        if not weights_are_finite(self.engine, self.peers):
+            return "An update has made some weights non-finite, so they were not saved."
+        self.good_state.put_back()
+        if self.good_state.has_buffers and self.good_state.step < last_good:
+            logger.warning("The buffers are saved as they were after step %d.", self.good_state.step)
+        self.engine.steps, self.consumed = last_good, self.consumed_by_step[last_good]
+        return self.save_before_failing()
+
+    def save_before_failing(self) -> str:
+        """Returns a sentence on the outcome. It removes no checkpoint, since an older one may be the better one."""
+        try:
+            self.checkpoints.save(self.progress(), prune=False)
+        except SharedError as error:
+            return str(error)
+        return f"The run is saved up to step {self.engine.steps}." if self.checkpoints.up_to_date else ""
+
+    # Records
 
     def open_records(self) -> None:
         if self.peers.rank != 0:
@@ -222,7 +304,8 @@ class _Run:
         if self.resumed is not None:
             history = [row for row in read_metrics(self.resumed.run_dir) if row["step"] <= self.resumed.step]
         if history and history[-1]["step"] == self.engine.steps:
-            self.summary |= {key: history[-1].get(key) for key in ("loss", "step_s", "tokens_per_s")}
+            for key in ("loss", "step_s", "tokens_per_s"):
+                self.summary[key] = history[-1].get(key)
         self.tracker = Tracker(
             self.job.run_dir,
             self.job.logger,
@@ -231,64 +314,99 @@ class _Run:
             summary=self.summary,
             steps=max(self.job.train.steps, self.engine.steps),
             history=history,
-            wandb_state=self.progress["wandb"],
+            wandb_state=self.wandb_state,
         )
-        self.progress["wandb"] = self.tracker.wandb.state
+        self.wandb_state = self.tracker.wandb.state
+
+    def metrics_row(self, reading: Reading) -> dict[str, Any]:
+        """Collective. One line of metrics.jsonl, without the validation figures."""
+        row: dict[str, Any] = {"step": reading.step, "loss": reading.loss}
+        if math.isfinite(reading.grad_norm):  # it is not after an overflow of fp16, and JSON has no infinity
+            row["grad_norm"] = reading.grad_norm
+        if (rate := self.engine.optimizer.param_groups[0].get("lr")) is not None:
+            row["lr"] = float(rate)
+        row |= self.meter.recent_speed()
+        row["tokens"] = self.consumed.tokens
+        row["epoch"] = self.consumed.rows / self.corpus.train_rows
+        row["peak_memory_mib"] = self.peak_memory_mib()
+        if self.engine.loss_scale:
+            row["loss_scale"] = self.engine.loss_scale.value.item()
+        self.timeline = self.engine.timeline()
+        if self.timeline is not None:
+            row["bubble"] = self.summary["bubble"] = self.timeline["bubble"]
+        return row
+
+    def peak_memory_mib(self) -> float:
+        """Collective. The largest rank's, to a tenth of a MiB."""
+        return self.peers.maximum([round(10 * memory.peak_mib(self.engine.device))])[0] / 10
 
     def log(self, row: dict[str, Any]) -> None:
-        if self.tracker is not None and len(row) > 1:
+        has_figures = len(row) > 1
+        if self.tracker is not None and has_figures:
             self.tracker.log(row)
+
+    def log_failure(self) -> str | None:
+        """On rank 0, why metrics.jsonl cannot be written any more."""
+        if self.tracker is None or self.tracker.failure is None:
+            return None
+        return str(self.tracker.failure)
 
     def say(self, text: str) -> None:
         if self.tracker is not None:
             self.tracker.progress.close()
             self.tracker.progress.say(text)
 
-    def peak_memory_mib(self) -> float:
-        return self.peers.maximum([round(10 * memory.peak_mib(self.engine.device))])[0] / 10
+    # The end of a run
 
     def finish(self) -> None:
-        job, engine, export = self.job, self.engine, self.job.run_dir / "export"
+        """Saves, exports unless the run was told to stop, frees the engine, and writes the closing records."""
+        engine, export = self.engine, self.job.run_dir / "export"
+        if failure := self.peers.on_first(self.log_failure):
+            raise SharedError(f"{failure} {self.save_before_failing()}".strip())
         if engine.steps:
-            self.save(background=False)
+            self.checkpoints.save(self.progress())
         self.checkpoints.close()
         if not self.stop.granted:
-            export_model(
-                engine,
-                export,
-                self.peers,
-                names=self.weight_names,
-                save_assets=self.built.save_assets,
-                repeat_ties=self.built.weights is None,
-                base_model=getattr(job.model, "name", None),
-            )
-        self.summary |= self.meter.typical_speed() | {"peak_memory_mib": self.peak_memory_mib()}
-        device = engine.device
+            export_model(engine, self.built, export, self.job.export, self.peers)
+
+        self.summary |= self.meter.typical_speed()
+        self.summary["peak_memory_mib"] = self.peak_memory_mib()
+        if self.stop.granted:
+            self.summary |= {"status": "interrupted", "signal": self.stop.signal}
+        else:
+            self.summary["status"] = "finished"
         engine.close()
         self.peers.close()
-        stopped = {"status": "interrupted", "signal": self.stop.signal}
-        self.summary |= stopped if self.stop.granted else {"status": "finished"}
-        if self.tracker is None:
-            return
+        if self.tracker is not None:
+            if self.meter.impossible_mfu is not None and engine.plan.cluster == "local":
+                profiles.forget(engine.device.type)
+            self.say_how_it_ended(export)
+            self.tracker.finish(self.summary, self.timeline)
+
+    def say_how_it_ended(self, export: Path) -> None:
+        job, is_saved = self.job, self.checkpoints.up_to_date
         if self.stop.granted:
-            saved = f"Saved {self.checkpoints.latest}" if self.checkpoints.up_to_date else "Nothing was saved"
-            self.say(f"Stopped by {signal.Signals(self.stop.signal or 0).name} after step {engine.steps}. {saved}")
+            saved = f"Saved {self.checkpoints.latest}" if is_saved else "Nothing was saved"
+            self.say(f"Stopped by {signal.Signals(self.stop.signal or 0).name} after step {self.engine.steps}. {saved}")
+            how_to_go_on = "To continue"
         else:
             if job.train.sample and job.train.steps:
-                self.sample(device)
+                self.sample(export)
             self.say(f"Export: {export}")
-        if self.checkpoints.up_to_date and job.command:
-            more = "" if self.stop.granted else " with a larger train.steps"
-            self.say(f"To continue{more}: {job.command}")
-        self.tracker.finish(self.summary, self.timeline)
+            how_to_go_on = "To continue with a larger train.steps"
+        if is_saved and job.command:
+            self.say(f"{how_to_go_on}: {job.command}")
 
-    def sample(self, device: torch.device) -> None:
-        needed, used = 4 * self.summary["parameters"] / memory.MIB, memory.peak_mib(device) - self.idle_mib
-        if self.job.setup.offload is not None or needed > max(used, _SMALL_MODEL_MIB):
-            logger.info("No sample: it would load the whole model, %.0f MiB, on one rank.", needed)
+    def sample(self, export: Path) -> None:
+        """Generates text from the export, unless that would take more memory than training did."""
+        device = self.engine.device
+        needed_mib = 4 * self.summary["parameters"] / memory.MIB
+        used_mib = memory.peak_mib(device) - self.idle_mib
+        if self.job.setup.offload is not None or needed_mib > max(used_mib, _SMALL_MODEL_MIB):
+            logger.info("No sample: it would load the whole model, %.0f MiB, on one rank.", needed_mib)
             return
         try:
-            self.summary["sample"] = self.built.sample(self.job.run_dir / "export", self.job.setup.seed)
+            self.summary["sample"] = self.built.sample(export, self.job.setup.seed)
         except Exception as error:
             # The run's work is safe on disk by now, and is not to be called a failure for this.
             logger.warning("No sample: generating failed (%s: %s).", type(error).__name__, error)
@@ -297,12 +415,16 @@ class _Run:
             self.say(f"\nSample:\n{self.summary['sample']}\n")
 
     def fail(self, error: BaseException) -> None:
+        """Writes down why the run ended. The caller raises the error again."""
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        self.summary |= self.meter.typical_speed() | {"status": status, "error": str(error) or type(error).__name__}
-        if self.tracker is not None:
-            # A full disk may be the very cause, and must not hide it.
-            with suppress(OSError):
+        self.summary |= self.meter.typical_speed()
+        self.summary |= {"status": status, "error": str(error) or type(error).__name__}
+        # A full disk may be the very cause, and must not hide it.
+        with suppress(OSError, CannotWrite):
+            if self.tracker is not None:
                 self.tracker.finish(self.summary, self.timeline)
+            elif self.peers.rank == 0:
+                write_summary(self.job.run_dir, self.summary)
         if isinstance(error, SharedError):
             # The launcher ends all ranks when one fails, so they wait for rank 0 to write this down.
             self.peers.gather(None)
@@ -322,9 +444,20 @@ def _reading_is_free(device: torch.device) -> bool:
 
 def _layout_names(setup: Setup) -> dict[str, str]:
     """The components by the names that the command line has for them."""
-    layout = {"mesh": str(setup.mesh)}
-    for group in ("parallel", "precision", "pipeline", "reparam", "offload"):
-        part = getattr(setup, group)
-        snake_case = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", type(part).__name__).lower()
-        layout[group] = "none" if part is None else getattr(part, "name", snake_case)
-    return layout
+    return {
+        "mesh": str(setup.mesh),
+        "parallel": _name_of(setup.parallel),
+        "precision": _name_of(setup.precision),
+        "pipeline": _name_of(setup.pipeline),
+        "reparam": _name_of(setup.reparam),
+        "offload": _name_of(setup.offload),
+    }
+
+
+def _name_of(component: Any) -> str:
+    """A user's own component need not have a `name`. It then goes by its class: WeightNorm is weight_norm."""
+    if component is None:
+        return "none"
+    if hasattr(component, "name"):
+        return component.name
+    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", type(component).__name__).lower()

@@ -38,6 +38,9 @@ train:
 checkpoint:
   _target_: colo.checkpoint.CheckpointSettings
 
+export:
+  _target_: colo.checkpoint.ExportSettings
+
 hydra:
   run:
     dir: outputs/${start:}

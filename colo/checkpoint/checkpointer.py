@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import pickle
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from colo.checkpoint import folder
 from colo.checkpoint.folder import Checkpoint
@@ -21,11 +22,14 @@ from colo.tensor import LocalShard
 
 if TYPE_CHECKING:
     from colo.engine import Engine
+    from colo.optimizer_state import Values
 
 logger = logging.getLogger(__name__)
 
 # Weights keep their bare names. No attribute path has a slash, so these keys cannot clash with one.
 _OPTIMIZER = "optimizer/"
+# The optimizer's state apart from its tensors. A checkpoint of the first release has no such file.
+_OPTIMIZER_VALUES = "optimizer.pickle"
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,23 @@ class CheckpointSettings:
         object.__setattr__(self, "allow_changes", keys)
 
 
+@dataclass
+class _Snapshot:
+    """What one rank has to save for one step."""
+
+    manifest: dict[str, Any]
+    pieces: list[Piece]
+    optimizer_values: Values
+    prunes: bool
+
+
+class _Report(NamedTuple):
+    """What a rank tells rank 0 once its files are written."""
+
+    written: Written
+    optimizer_values: Values
+
+
 class Checkpointer:
     """One run's checkpoints. Every rank has one, and calls its methods at the same points."""
 
@@ -69,9 +90,10 @@ class Checkpointer:
         """Loads the first candidate whose checksums hold, and returns it."""
         damage: list[str] = []
         for checkpoint in candidates:
-            found = self._peers.gather(checkpoint.damage(self._peers.rank, self._peers.size))
-            if any(found):
-                damage.append(next(filter(None, found)))
+            findings = self._peers.gather(checkpoint.damage(self._peers.rank, self._peers.size))
+            problems = [problem for problem in findings if problem is not None]
+            if problems:
+                damage.append(problems[0])
                 continue
             for problem in damage:
                 logger.warning("Skipping a damaged checkpoint: %s.", problem)
@@ -83,25 +105,33 @@ class Checkpointer:
         return None
 
     def due(self, step: int) -> bool:
+        """Whether `checkpoint.every` asks for a save after this step."""
         every = self._settings.every
         return self._settings.enabled and bool(every and step % every == 0)
 
-    def save(self, progress: dict[str, Any], *, background: bool = False) -> None:
-        """Saves the engine with the loop's `progress`. Only a background save makes a copy of the state."""
+    def save(self, progress: dict[str, Any], *, background: bool = False, prune: bool = True) -> None:
+        """Saves the engine with the loop's `progress`. Only a background save makes a copy of the state.
+
+        Without `prune`, no older checkpoint is removed, whatever `checkpoint.keep` says.
+        """
         self.wait()
         engine = self._engine
         if not self._settings.enabled or engine.steps == self._saved_step:
             return
         self._saved_step = engine.steps
-        content = {"step": engine.steps, "progress": progress, "identity": dataclasses.asdict(self._identity)}
-        pieces = list(pieces_of(self._shards_to_save()))
+        snapshot = _Snapshot(
+            manifest={"step": engine.steps, "progress": progress, "identity": dataclasses.asdict(self._identity)},
+            pieces=list(pieces_of(self._shards_to_save())),
+            optimizer_values=self._optimizer_values_to_save(),
+            prunes=prune,
+        )
         # Offload means that the state does not fit in memory, so a copy of it would not either.
         if background and self._settings.background and engine.setup.offload is None:
             self._thread_peers = self._thread_peers or Peers(own_group=True)
-            copies = [piece.copied() for piece in pieces]
-            self._pending = self._thread.submit(self._write, copies, content, self._thread_peers)
+            snapshot.pieces = [piece.copied() for piece in snapshot.pieces]
+            self._pending = self._thread.submit(self._write, snapshot, self._thread_peers)
         else:
-            self._write(pieces, content, self._peers)
+            self._write(snapshot, self._peers)
 
     @property
     def up_to_date(self) -> bool:
@@ -114,6 +144,7 @@ class Checkpointer:
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
     def wait(self) -> None:
+        """Returns once no background save is under way."""
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
@@ -125,66 +156,98 @@ class Checkpointer:
             self._thread_peers.close()
 
     def _shards_to_save(self) -> dict[str, LocalShard]:
-        """By stored key. A weight that several pipeline stages share is left to the first of them."""
-        engine = self._engine
-        owned = [(name, name, shard) for name, shard in engine.shards().items()]
-        for (name, key), shard in engine.optimizer_shards().items():
-            owned.append((name, f"{_OPTIMIZER}{name}/{key}", shard))
+        """This rank's weights, buffers and optimizer tensors, by their keys in the checkpoint."""
         shards = {}
-        for name, stored, shard in owned:
-            ranks = shard.spec.mesh.size  # of a stage for a weight, and of the whole mesh for a buffer
-            if ranks == self._peers.size or self._peers.rank // ranks == engine.plan.holders(name)[0]:
-                shards[stored] = shard
+        for name, shard in self._engine.shards().items():
+            if self._is_saved_here(name, shard):
+                shards[name] = shard
+        for (name, key), shard in self._engine.optimizer_shards().items():
+            if self._is_saved_here(name, shard):
+                shards[f"{_OPTIMIZER}{name}/{key}"] = shard
         return shards
+
+    def _is_saved_here(self, name: str, shard: LocalShard) -> bool:
+        """A weight that several pipeline stages share is left to the first of them."""
+        ranks = shard.spec.mesh.size  # of a stage for a weight, and of the whole mesh for a buffer
+        return ranks == self._peers.size or self._peers.rank // ranks == self._engine.plan.holders(name)[0]
+
+    def _optimizer_values_to_save(self) -> Values:
+        """The first rank of a stage speaks for it, since its share of a weight is never empty."""
+        if self._peers.rank % self._engine.plan.stage_mesh.size == 0:
+            return self._engine._optimizer_state.values()
+        return {}
 
     def _load(self, checkpoint: Checkpoint) -> None:
         reader = ShardReader(checkpoint.path)
         for name, shard in self._engine.shards().items():
             reader.read_into(name, shard)
+        self._load_optimizer(checkpoint, reader)
+        self._engine.steps = checkpoint.step
+
+    def _load_optimizer(self, checkpoint: Checkpoint, reader: ShardReader) -> None:
+        engine = self._engine
         saved = {}
         for stored, tensor in reader.tensors.items():
             if stored.startswith(_OPTIMIZER):
                 name, key = stored.removeprefix(_OPTIMIZER).rsplit("/", 1)
                 saved[name, key] = tuple(tensor.size), tensor.properties.dtype
-        for (name, key), shard in self._engine.optimizer_shards(saved).items():
+        for (name, key), shard in engine.optimizer_shards(saved).items():
             reader.read_into(f"{_OPTIMIZER}{name}/{key}", shard)
-        self._engine.steps = checkpoint.step
 
-    def _write(self, pieces: list[Piece], content: dict[str, Any], peers: Peers) -> None:
+        if _OPTIMIZER_VALUES in checkpoint.manifest["files"]:
+            values = pickle.loads((checkpoint.path / _OPTIMIZER_VALUES).read_bytes())
+            engine._optimizer_state.load_values(values, engine.device)
+        elif not type(engine.optimizer).__module__.startswith("torch.optim."):
+            # torch's own optimizers keep nothing but tensors.
+            logger.warning(
+                "%s is from a release that saved only the optimizer's tensors. If %s keeps other state, such as a "
+                "count of steps, this run differs from an unbroken one.",
+                checkpoint.path,
+                type(engine.optimizer).__name__,
+            )
+
+    def _write(self, snapshot: _Snapshot, peers: Peers) -> None:
         """Each rank writes its files and sends rank 0 one message about them. Only the outcome comes back."""
-        path = folder.checkpoint_path(self._root, content["step"])
+        path = folder.checkpoint_path(self._root, snapshot.manifest["step"])
         peers.on_first(lambda: folder.remove_leftovers(self._root))
-        outcome: Written | str
+        outcome: _Report | str
         try:
-            outcome = write_pieces(pieces, folder.partial_path(path), peers.rank)
+            written = write_pieces(snapshot.pieces, folder.partial_path(path), peers.rank)
+            outcome = _Report(written, snapshot.optimizer_values)
         except OSError as error:
             outcome = _describe(error, path)
         except Exception as error:  # the other ranks must hear of it, or they would wait for this one
             outcome = f"rank {peers.rank} failed with {error!r}"
-        pieces.clear()
+        snapshot.pieces.clear()
         outcomes = peers.gather_on_first(outcome)
-        peers.on_first(lambda: self._commit(path, content, outcomes))
+        peers.on_first(lambda: self._commit(path, snapshot, outcomes))
         self.latest = path
 
-    def _commit(self, path: Path, content: dict[str, Any], outcomes: list[Written | str]) -> None:
+    def _commit(self, path: Path, snapshot: _Snapshot, outcomes: list[_Report | str]) -> None:
         """On rank 0. `outcomes` holds what each rank wrote, or why it could not."""
-        partial = folder.partial_path(path)
+        partial, step = folder.partial_path(path), snapshot.manifest["step"]
         written, files = [], {}
+        optimizer_values: Values = {}
         for outcome in outcomes:
             if isinstance(outcome, str):
-                raise self._abandon(partial, content["step"], outcome)
-            written.append(outcome)
-            files.update(outcome.files)
+                raise self._abandon(partial, step, outcome)
+            written.append(outcome.written)
+            files.update(outcome.written.files)
+            optimizer_values = outcome.optimizer_values | optimizer_values  # the earlier stage has the last word
         try:
             write_metadata(partial, written)
             self._engine.plan.save(partial / "plan.json")
+            (partial / _OPTIMIZER_VALUES).write_bytes(pickle.dumps(optimizer_values))
             folder.sync(partial / "plan.json")
-            folder.commit(path, content, files | folder.describe_files(partial, [".metadata", "plan.json"]))
-            folder.prune(self._root, content["step"], self._settings.keep)
+            folder.sync(partial / _OPTIMIZER_VALUES)
+            files |= folder.describe_files(partial, [".metadata", "plan.json", _OPTIMIZER_VALUES])
+            folder.commit(path, snapshot.manifest, files)
+            folder.prune(self._root, step, self._settings.keep if snapshot.prunes else None)
         except OSError as error:
-            raise self._abandon(partial, content["step"], _describe(error, path)) from None
+            raise self._abandon(partial, step, _describe(error, path)) from None
 
     def _abandon(self, partial: Path, step: int, reason: str) -> ColoError:
+        """Removes a save that has failed, and returns the error to raise."""
         shutil.rmtree(partial, ignore_errors=True)
         survivor = f"{self.latest} is whole" if self.latest else "There is no earlier checkpoint"
         return ColoError(

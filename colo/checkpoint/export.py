@@ -1,75 +1,76 @@
-"""export/: the trained model as plain fp32 safetensors, written one tensor at a time."""
+"""export/: the trained model as plain safetensors for other programs, gathered and written one tensor at a time."""
 
 from __future__ import annotations
 
-import json
-import os
+import math
+import re
 import shutil
-import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from colo.checkpoint.folder import partial_path, publish
+from colo.checkpoint.safetensors_files import write_weights
 from colo.errors import ColoError
+from colo.models import BuiltModel
+from colo.models.saving import NamedTensors, WeightFormat
 from colo.peers import Peers
-from colo.reparam import LoRA
+from colo.reparam import LoRA, lora
 
 if TYPE_CHECKING:
     from colo.engine import Engine
 
+# By the names that `precision` has for them, and by those of config.json.
 _DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
 }
-_ENTRY_BYTES = 192  # a header entry apart from its name: the keys, two 20-digit offsets and a shape
+_UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 
 
-def export_model(
-    engine: Engine,
-    folder: Path,
-    peers: Peers,
-    *,
-    names: list[str],
-    save_assets: Callable[[Path], None],
-    repeat_ties: bool,
-    base_model: str | None,
-) -> None:
-    """Collective. `names` are the keys of the plain model's `state_dict()`.
+@dataclass(frozen=True)
+class ExportSettings:
+    """The `export.*` keys. `max_shard_size` is a number of bytes, or a size such as 500MB."""
 
-    `from_pretrained` wants a tied weight once. `load_state_dict` wants it under every name: that is `repeat_ties`.
-    """
-    partial = partial_path(folder)
-    lora = engine.setup.reparam if isinstance(engine.setup.reparam, LoRA) else None
-    factors = _lora_factors(engine) if lora else {}
+    dtype: str = "fp32"
+    max_shard_size: int | str = "5GB"
+
+    def __post_init__(self) -> None:
+        if self.dtype not in _DTYPES:
+            raise ColoError(f"export.dtype={self.dtype} is not known. Use one of: fp32, bf16, fp16.")
+        _bytes_in(self.max_shard_size)
+
+
+def export_model(engine: Engine, built: BuiltModel, folder: Path, settings: ExportSettings, peers: Peers) -> None:
+    """Collective. Rank 0 writes the folder, which replaces an earlier export only once it is whole."""
+    adapter_tensors = _adapter_tensors(engine, built) if isinstance(engine.setup.reparam, LoRA) else None
     tensors = engine.full_tensors(fold=True)
+    partial = partial_path(folder)
 
     def write() -> None:
         try:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            save_assets(partial)
-            aliases = engine.aliases if repeat_ties else {}
-            write_safetensors(partial / "model.safetensors", _with_aliases(tensors, aliases), names)
-            if lora:
-                # Beside the weights, from_pretrained would load the base model and this adapter in their place.
-                lora.save_adapter(partial / "adapter", engine.model, factors, base_model)
+            _write_model(partial, built, tensors, engine.aliases, settings)
+            if adapter_tensors is not None:
+                # In a folder of its own. Beside the weights, from_pretrained would load the adapter in their place.
+                _write_adapter(partial / "adapter", engine, built, adapter_tensors)
             publish(partial, folder)
-        except OSError as error:
+        except Exception as error:
             shutil.rmtree(partial, ignore_errors=True)
+            reason = _disk_trouble(error)
+            if reason is None:
+                raise
             raise ColoError(
-                f"{folder} could not be written: {error.strerror}. Free some space or fix the folder, then run again "
+                f"{folder} could not be written: {reason}. Free some space or fix the folder, then run again "
                 "in the same folder to export the last checkpoint."
             ) from None
         finally:
@@ -80,50 +81,65 @@ def export_model(
     peers.on_first(write)
 
 
-def write_safetensors(path: Path, tensors: Iterable[tuple[str, torch.Tensor]], names: Iterable[str]) -> None:
-    """Like `safetensors.torch.save_file`, which needs all tensors at once. `names` has every name that may come.
-
-    The format puts its header first and lets it end in spaces, so room is left for it and it is filled in last.
-    """
-    room = _ENTRY_BYTES + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in names)
-    room += -room % 8
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    with path.open("wb") as file:
-        file.seek(8 + room)
-        end = 0
-        for name, tensor in tensors:
-            start, end = end, end + tensor.nbytes
-            header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
-            if tensor.numel():
-                file.write(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-            # Or it would live on while the next one is gathered.
-            del tensor
-        text = json.dumps(header, separators=(",", ":")).encode()
-        if len(text) > room:
-            raise RuntimeError(f"The header of {path} needs {len(text)} bytes, and {room} were left for it.")
-        file.seek(0)
-        file.write(struct.pack("<Q", room) + text.ljust(room))
-        file.flush()
-        os.fsync(file.fileno())
+def _write_model(
+    folder: Path, built: BuiltModel, tensors: NamedTensors, aliases: dict[str, str], settings: ExportSettings
+) -> None:
+    dtype = _DTYPES[settings.dtype]
+    built.save_assets(folder)
+    weight_format = built._weight_format()
+    if dtype != torch.float32:
+        weight_format.record_dtype(folder, dtype)
+        tensors = _narrowed(tensors, dtype, weight_format)
+    shard_bytes = _bytes_in(settings.max_shard_size) if weight_format.has_shards else math.inf
+    write_weights(folder, weight_format.convert(tensors, aliases), weight_format.names, shard_bytes)
 
 
-def _with_aliases(
-    tensors: Iterator[tuple[str, torch.Tensor]], aliases: dict[str, str]
-) -> Iterator[tuple[str, torch.Tensor]]:
+def _narrowed(tensors: NamedTensors, dtype: torch.dtype, weight_format: WeightFormat) -> NamedTensors:
+    """Rounds the floating-point tensors to a 16-bit `dtype`."""
     for name, tensor in tensors:
+        if tensor.is_floating_point() and not weight_format.stays_fp32(name, dtype):
+            rounded = tensor.to(dtype)
+            overflows = rounded.isinf() & tensor.isfinite()
+            # The lowest fp32 number is how masks spell minus infinity.
+            if (overflows & (tensor != torch.finfo(tensor.dtype).min)).any():
+                raise ColoError(
+                    f"{name} holds {tensor[overflows].abs().max():.3g}, which is too large for export.dtype. "
+                    "Run again in the same folder with export.dtype=bf16 or fp32 to export the last checkpoint."
+                )
+            tensor = rounded
+            del rounded, overflows
         yield name, tensor
-        for alias, first in aliases.items():
-            if first == name:
-                yield alias, tensor
-        del tensor
+        del tensor  # or it would live on while the next one is gathered
 
 
-def _lora_factors(engine: Engine) -> dict[str, torch.Tensor]:
-    wanted = LoRA.adapter_names(engine.model)
-    return {name: tensor.clone() for name, tensor in engine.full_tensors() if name in wanted}
+def _adapter_tensors(engine: Engine, built: BuiltModel) -> dict[str, Tensor]:
+    """Collective."""
+    wanted = lora.tensor_names(engine.model, built._adapter_base())
+    return {name: tensor for name, tensor in engine.full_tensors() if name in wanted}
 
 
-def _drain(tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+def _write_adapter(folder: Path, engine: Engine, built: BuiltModel, tensors: dict[str, Tensor]) -> None:
+    if lora.write_adapter(folder, engine.model, tensors, built._adapter_base()):
+        built._save_adapter_assets(folder)
+
+
+def _drain(tensors: Iterator[tuple[str, Tensor]]) -> None:
     """Gathering is collective, so a rank with no use for the tensors still has to ask for each."""
     while next(tensors, None) is not None:
         pass
+
+
+def _disk_trouble(error: Exception) -> str | None:
+    """What the system said, if that is what the error is about. The tokenizers library raises a bare Exception."""
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if found := re.search(r"(.*) \(os error \d+\)", str(error)):
+        return found[1]
+    return None
+
+
+def _bytes_in(size: int | str) -> int:
+    parsed = re.fullmatch(r"(\d+(?:\.\d+)?) *([A-Z]*)", str(size).upper())
+    if parsed is None or parsed[2] not in _UNITS or float(parsed[1]) == 0:
+        raise ColoError(f"export.max_shard_size={size} is not a size. Use a number of bytes, or one like 500MB or 5GB.")
+    return math.ceil(float(parsed[1]) * _UNITS[parsed[2]])

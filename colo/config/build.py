@@ -20,7 +20,7 @@ from colo.setup import Setup
 from colo.tensor import Mesh
 
 _SETUP_SECTIONS = ("parallel", "precision", "pipeline", "reparam", "offload", "cluster")
-_JOB_SECTIONS = ("model", "task", "data", "optim", "lr_schedule", "logger", "train", "checkpoint")
+_JOB_SECTIONS = ("model", "task", "data", "optim", "lr_schedule", "logger", "train", "checkpoint", "export")
 _OPTIONAL = ("pipeline", "reparam", "offload", "logger")
 _TRAIN_KEYS_OF_SETUP = ("micro_batches", "clip_norm", "recompute", "compile")
 
@@ -85,6 +85,8 @@ def validate(composed: DictConfig) -> dict[str, Any]:
         "timeout_s": Key(float),
     }
     sections = {name: values.pop(name, None) for name in (*_JOB_SECTIONS, *_SETUP_SECTIONS)}
+    # A user's own primary config may be older than this section.
+    sections["export"] = sections["export"] or {"_target_": "colo.checkpoint.ExportSettings"}
     config = Schema(scalars | dict.fromkeys(sections, Key(default=None))).check(values)
     if not 0 < config["timeout_s"] < 1e8:
         raise ColoError(f"timeout_s={config['timeout_s']:g} is out of range. Give a positive number of seconds.")

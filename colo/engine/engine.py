@@ -19,6 +19,7 @@ from colo.engine.rehearsal import Rehearsal
 from colo.engine.remedies import remedy
 from colo.engine.tracing import objective_of
 from colo.errors import ColoError
+from colo.optimizer_state import OptimizerState
 from colo.parallel.weight import ShardedModel, Weight
 from colo.pipeline import batches
 from colo.pipeline.dealing import GlobalBatch, WholeBatch
@@ -76,6 +77,8 @@ class Engine:
         self._shared_values = batches.SharedValues(setup.batch_dims)
         self._passes = Passes(self._objective, plan, sharded, programs, device, self.loss_scale)
         self._state = State(model, inventory, plan, sharded.weights, device)
+        is_whole = plan.positions == 1 and not any(weight.spec.split_axes for weight in sharded.weights.values())
+        self._optimizer_state = OptimizerState(updater, sharded.weights, is_whole=is_whole)
         self._counted = [weight for weight in sharded.weights.values() if self._counts_in_norm(weight)]
         self._result: StepResult | None = None
         self._batch_checked = self._has_run = self._rehearsed = False
@@ -165,7 +168,9 @@ class Engine:
         self, saved: Mapping[tuple[str, str], tuple[tuple[int, ...], torch.dtype]] | None = None
     ) -> dict[tuple[str, str], LocalShard]:
         """This rank's optimizer state by weight and key. ``saved`` first makes room for these shapes and dtypes."""
-        return self._state.optimizer_shards(self._updater, saved)
+        if saved is not None:
+            self._optimizer_state.make_room(saved)
+        return self._optimizer_state.shards()
 
     def _own_rows(self, rows: int, training: bool) -> list[range]:
         """The runs of a global batch that this rank will read, if each of its micro-batches has targets."""

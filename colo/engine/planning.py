@@ -278,5 +278,6 @@ def _state_tensors(probe: torch.optim.Optimizer) -> int:
     states = (
         sum(isinstance(value, Tensor) and key != "step" for key, value in state.items())
         for state in probe.state.values()
+        if isinstance(state, dict)  # an optimizer may also keep a number there, under a name
     )
     return max(states, default=0)

@@ -10,23 +10,19 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import torch
 
 from colo.errors import ColoError
 from colo.job import Job
+from colo.planner import host_limits
 
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # a container's
 _LEAST_RANK_MIB = 100
 _CLAIM_PATIENCE_S = 3.0  # the ranks of a run that has just been killed take a moment to go
 
 
 def threads_per_rank(local_ranks: int) -> int:
     """An equal share of the cores, and at most OMP_NUM_THREADS."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
-        cores = min(cores, quota // period)
+    cores = int(host_limits.cores())
     if "OMP_NUM_THREADS" not in os.environ:
         cores = min(cores, _default_threads())  # which leaves out hyper-threads
     return max(1, min(cores // local_ranks, _default_threads()))
@@ -44,7 +40,7 @@ def require_devices(job: Job, local_ranks: int) -> None:
             f"mesh={job.setup.mesh} needs {local_ranks} GPUs here, but this host has {gpus}. "
             f"Use mesh={max(gpus, 1)}x1, start it on more hosts with torchrun, or add device=cpu."
         )
-    if local_ranks * _LEAST_RANK_MIB > (memory_mib := psutil.virtual_memory().total // 2**20):
+    if local_ranks * _LEAST_RANK_MIB > (memory_mib := host_limits.memory_bytes() // 2**20):
         raise ColoError(
             f"mesh={job.setup.mesh} would start {local_ranks} processes here, of {_LEAST_RANK_MIB} MiB or more each, "
             f"but this host has {memory_mib} MiB. Use a smaller mesh, or add mode=plan to only see its plan."

@@ -19,7 +19,7 @@ from colo.job import Job, Ready, get_ready, show_plan
 from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.processes import Abort, import_for_children, preload, run_in_children
 from colo.launch.rank import run_rank, show_notices, unless_interrupted
-from colo.tracking.files import read_json, write_json
+from colo.tracking.files import CannotWrite, explaining_a_full_disk, read_json, write_summary
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def launch(job: Job, timeout_s: float, on_ready: Callable[[], None], isolated: b
     """Returns the job's summary, or its plan. An `isolated` job leaves this process as it was, fit to run the next."""
     size = job.setup.mesh.size
     threads = threads_per_rank(size)
-    with claim(job.run_dir):
+    with explaining_a_full_disk(job.run_dir), claim(job.run_dir):
         if job.mode == "plan":
             return in_child(show_plan, job) if isolated else _call(show_plan, job, threads)
         require_devices(job, size)
@@ -61,7 +61,8 @@ def in_child(function: Callable[[Job], T], job: Job) -> T:
 def _call(function: Callable[[Job], T], job: Job, threads: int, *_: Any) -> T:
     show_notices()
     torch.set_num_threads(threads)
-    return function(job)
+    with explaining_a_full_disk(job.run_dir):
+        return function(job)
 
 
 def _rank(ready: Ready, store_path: str, threads: int, timeout_s: float, rank: int, abort: Abort) -> dict[str, Any]:
@@ -82,5 +83,5 @@ def _record_failure(run_dir: Path, error: Exception) -> None:
     """Rank 0 may have been killed before it could, or have seen only a lost connection."""
     summary = read_json(run_dir / "summary.json")
     if summary.get("status") in ("running", "failed"):
-        with contextlib.suppress(OSError):
-            write_json(run_dir / "summary.json", summary | {"status": "failed", "error": str(error).splitlines()[0]})
+        with contextlib.suppress(CannotWrite):
+            write_summary(run_dir, summary | {"status": "failed", "error": str(error).splitlines()[0]})

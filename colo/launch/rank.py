@@ -17,6 +17,7 @@ from colo.check import check
 from colo.job import Ready
 from colo.launch.processes import Abort, Stopped
 from colo.launch.watchdog import ANSWER_S, watch
+from colo.tracking.files import explaining_a_full_disk
 from colo.trainer import train
 
 
@@ -45,7 +46,10 @@ def run_rank(ready: Ready, store: dist.Store, timeout_s: float, abort: Abort | N
         setattr(dist.distributed_c10d, default, backend_timeout)
     watchdog_store = store.clone()  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=backend_timeout)
-    with watch(watchdog_store, timeout_s, abort) if abort and size > 1 else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(explaining_a_full_disk(ready.job.run_dir))
+        if abort is not None and size > 1:
+            stack.enter_context(watch(watchdog_store, timeout_s, abort))
         result = check(ready) if ready.job.mode == "check" else train(ready)
     # Not after a failure, when it could wait for a collective that never ends.
     dist.destroy_process_group()

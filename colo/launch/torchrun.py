@@ -22,6 +22,7 @@ from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.preparation import NO_LIMIT, get_ready_together
 from colo.launch.processes import exit_at_once
 from colo.launch.rank import run_rank, unless_interrupted
+from colo.tracking.files import explaining_a_full_disk
 
 T = TypeVar("T")
 
@@ -62,7 +63,9 @@ class World:
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         require_devices(job, local_ranks)
         torch.set_num_threads(threads_per_rank(local_ranks))
-        with claim(job.run_dir) if self.rank == 0 else contextlib.nullcontext():
+        with explaining_a_full_disk(job.run_dir), contextlib.ExitStack() as stack:
+            if self.rank == 0:
+                stack.enter_context(claim(job.run_dir))
             self._require_shared_folder(job)
             ready = get_ready_together(job, self.store, self.rank, self.size)
             if self.rank == 0:

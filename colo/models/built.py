@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from colo.data import Corpus
 from colo.data.cache import digest_of
 from colo.models import flops, sampling
+from colo.models.saving import WeightFormat
+from colo.reparam import adapter
 from colo.tasks import Task
 from colo.tasks.base import ModelLimits
 from colo.tasks.chat import PLAIN_TEMPLATE
@@ -30,6 +32,7 @@ class BuiltModel(ABC):
         shapes = {name: list(weight.shape) for name, weight in module.named_parameters()}
         self._size = sum(weight.numel() for weight in module.parameters())
         self._fingerprint = {"class": type(module).__name__, "parameters": self._size, "shapes": digest_of(shapes)}
+        self._state_names = list(module.state_dict())
         self._notices = _micro_batch_notices(module)
         self._cost = flops.token_cost(module)
 
@@ -48,19 +51,13 @@ class BuiltModel(ABC):
         return self._cost.per_token(seq_len)
 
     def save_assets(self, folder: str | Path) -> None:
-        """Write all of the export but its weights."""
+        """Writes all of the export but its weights."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self._save_config(folder)
-        encoding = self.corpus.encoding if self.corpus else None
-        if encoding and encoding.image:
-            encoding.image.save(folder)
-        if encoding and encoding.tokenizer:
-            tokenizer = copy.deepcopy(encoding.tokenizer.as_transformers())
-            if encoding.kind == "answers" and not tokenizer.chat_template:
-                tokenizer.chat_template = ("{{ bos_token }}" if encoding.tokenizer.prefix else "") + PLAIN_TEMPLATE
-            if self.task.classifies and tokenizer.pad_token_id is None:
-                tokenizer.pad_token = tokenizer.convert_ids_to_tokens(encoding.pad_id)
+        if self.corpus and self.corpus.encoding.image:
+            self.corpus.encoding.image.save(folder)
+        if (tokenizer := self._tokenizer_to_save()) is not None:
             tokenizer.save_pretrained(folder)
 
     def sample(self, export_folder: str | Path, seed: int) -> str | None:
@@ -69,14 +66,42 @@ class BuiltModel(ABC):
             return None
         return self._sample(Path(export_folder), self.corpus, seed)
 
-    @abstractmethod
-    def _rebuild(self) -> nn.Module: ...
+    # The export calls the next three. They are no part of the public API.
+
+    def _weight_format(self) -> WeightFormat:
+        return WeightFormat(self._state_names)
+
+    def _adapter_base(self) -> adapter.Base:
+        """The model that a LoRA adapter is to be loaded onto."""
+        return adapter.Base()
+
+    def _save_adapter_assets(self, folder: Path) -> None:  # noqa: B027
+        """Writes what the loaders of an adapter look for beside it."""
+
+    def _tokenizer_to_save(self) -> Any:
+        """A transformers tokenizer that writes and pads rows as training did, or None if there is no tokenizer."""
+        if self.corpus is None or self.corpus.encoding.tokenizer is None:
+            return None
+        encoding, own = self.corpus.encoding, self.corpus.encoding.tokenizer
+        tokenizer = copy.deepcopy(own.as_transformers())
+        if encoding.kind == "answers" and not tokenizer.chat_template:
+            start = "{{ bos_token }}" if own.prefix else ""
+            tokenizer.chat_template = start + PLAIN_TEMPLATE
+        if self.task.classifies and tokenizer.pad_token_id is None:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(encoding.pad_id)
+        return tokenizer
 
     @abstractmethod
-    def _save_config(self, folder: Path) -> None: ...
+    def _rebuild(self) -> nn.Module:
+        """Another module like the first, which the engine has not touched."""
 
     @abstractmethod
-    def _sample(self, folder: Path, corpus: Corpus, seed: int) -> str | None: ...
+    def _save_config(self, folder: Path) -> None:
+        """Writes what a reader needs in order to construct the module."""
+
+    @abstractmethod
+    def _sample(self, folder: Path, corpus: Corpus, seed: int) -> str | None:
+        """Loads the export in `folder`, and generates from it."""
 
 
 class ModelSource(ABC):
@@ -88,10 +113,12 @@ class ModelSource(ABC):
         return None
 
     @abstractmethod
-    def limits(self) -> ModelLimits: ...
+    def limits(self) -> ModelLimits:
+        """What the model asks of its data. It is called before the data is read, and builds nothing."""
 
     @abstractmethod
-    def build(self, task: Task, corpus: Corpus | None, seed: int) -> BuiltModel: ...
+    def build(self, task: Task, corpus: Corpus | None, seed: int) -> BuiltModel:
+        """The model for this task. `corpus` is None when planning without data."""
 
 
 def _micro_batch_notices(module: nn.Module) -> list[str]:

@@ -20,7 +20,7 @@ from colo.models.boxes import Box
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {
+SAFETENSORS_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -141,9 +141,9 @@ def _index_safetensors(path: Path) -> dict[str, _Entry]:
     header.pop("__metadata__", None)
     entries = {}
     for key, info in header.items():
-        if info["dtype"] not in _DTYPES:
+        if info["dtype"] not in SAFETENSORS_DTYPES:
             raise ColoError(f"{path} holds {key} as {info['dtype']}, which is quantized. Use an unquantized model.")
-        dtype, (start, stop) = _DTYPES[info["dtype"]], info["data_offsets"]
+        dtype, (start, stop) = SAFETENSORS_DTYPES[info["dtype"]], info["data_offsets"]
         if 8 + length + stop > size or stop - start != math.prod(info["shape"]) * dtype.itemsize:
             raise ValueError(f"{key} does not fit in its {size:,} bytes")
         entries[key] = _Entry(path, tuple(info["shape"]), dtype, 8 + length + start)

@@ -17,7 +17,8 @@ from colo.data.tokenizer import has_tokenizer_files
 from colo.errors import ColoError
 from colo.models.built import BuiltModel, ModelSource
 from colo.models.files import WeightFiles, find_weight_files
-from colo.models.transformer import BuiltTransformer
+from colo.models.transformer import BuiltTransformer, Origin
+from colo.models.weights import PretrainedFiles
 from colo.tasks import Task
 from colo.tasks.base import ModelLimits
 
@@ -105,16 +106,18 @@ class HuggingFace(ModelSource):
         """Which tied weights the checkpoint holds alike. It travels too, so that no rank reads both whole."""
         return {}
 
-    def _load_config(self) -> Any:
+    def _read_config(self, **changes: Any) -> Any:
         from transformers import AutoConfig
 
+        return AutoConfig.from_pretrained(self._folder, trust_remote_code=self.trust_remote_code, **changes)
+
+    def _load_config(self) -> Any:
+        """config.json with the user's changes."""
         try:
-            config = AutoConfig.from_pretrained(self._folder, trust_remote_code=self.trust_remote_code)
+            config = self._read_config()
             if self.config:
                 _check_keys(config, self.config, "model.config")
-                config = AutoConfig.from_pretrained(
-                    self._folder, trust_remote_code=self.trust_remote_code, **_merged(config, self.config)
-                )
+                config = self._read_config(**_merged(config, self.config))
         except ColoError:
             raise
         except Exception as error:  # Configs are checked by huggingface_hub, whose errors derive from Exception.
@@ -157,14 +160,24 @@ class HuggingFace(ModelSource):
         config = self._load_config()
         # Planning without data needs only shapes, so it downloads no weights.
         shapes_only = self.pretrained and corpus is None and not self._is_local
-        paths = self._weight_paths if self.pretrained and not shapes_only else []
-        files = WeightFiles(paths) if paths else None
-        built = BuiltTransformer(
-            config, task, corpus, seed, files, self._folder, self.trust_remote_code, self._known_ties
+        origin = Origin(
+            name=str(self._folder) if self._is_local else self.name,
+            revision=self.revision,
+            folder=self._folder,
+            pretrained=self._pretrained_files() if self.pretrained and not shapes_only else None,
+            trust_remote_code=self.trust_remote_code,
         )
+        built = BuiltTransformer(config, task, corpus, seed, origin)
         if shapes_only:
             built.weights = None
         return built
+
+    def _pretrained_files(self) -> PretrainedFiles | None:
+        if not self._weight_paths:
+            return None
+        # Only a changed config can have a larger vocabulary than the files.
+        vocab_size = getattr(self._read_config().get_text_config(), "vocab_size", None) if self.config else None
+        return PretrainedFiles(WeightFiles(self._weight_paths), vocab_size, self._known_ties)
 
 
 def _check_keys(config: Any, changes: Mapping[str, Any], prefix: str) -> None:

@@ -1,6 +1,5 @@
 """The closing sample: a continuation of a row that the model was not trained on, where there is one."""
 
-import os
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from colo.data import Corpus
 from colo.data.corpus import IGNORE
 from colo.models.skeleton import seeded
+from colo.planner import host_limits
 from colo.tasks import CausalLM, Seq2Seq, Task
 from colo.tasks.base import logits_of, tokenizer_of
 
@@ -18,9 +18,8 @@ _SECONDS = 20
 
 
 def is_possible(task: Task, corpus: Corpus, parameters: int) -> bool:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     writes_text = isinstance(task, CausalLM | Seq2Seq) and corpus.encoding.tokenizer is not None
-    return writes_text and 4 * parameters < memory / 4
+    return writes_text and 4 * parameters < host_limits.memory_bytes() / 4
 
 
 def _prompt(corpus: Corpus) -> Tensor:
@@ -83,6 +82,6 @@ def generate_from_logits(module: nn.Module, corpus: Corpus, seed: int) -> str | 
             best = logits[0, stop - 1].float().topk(min(TOP_K, logits.shape[-1]))
             ids[0, stop] = best.indices[torch.multinomial((best.values / TEMPERATURE).softmax(0), 1)]
             stop += 1
-            if ids[0, stop - 1] == tokenizer.eos_id:
+            if ids[0, stop - 1] in (tokenizer.eos_id, *corpus.stop_token_ids):
                 break
     return tokenizer.decode(ids[0, :stop].tolist())

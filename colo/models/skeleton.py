@@ -79,6 +79,12 @@ def untie(model: Any, name: str) -> None:
     model.all_tied_weights_keys.pop(name, None)
 
 
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that a checkpoint holds, under all their names."""
+    saved = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in saved}
+
+
 class Initializer:
     """Gives each parameter a value that depends on the seed and its name alone, by the model's own rules.
 

@@ -6,7 +6,7 @@ from typing import Any
 from colo.data import Corpus
 from colo.errors import ColoError
 from colo.models.built import BuiltModel, ModelSource
-from colo.models.transformer import BuiltTransformer
+from colo.models.transformer import BuiltTransformer, Origin
 from colo.tasks import Task
 from colo.tasks.base import ModelLimits
 
@@ -44,7 +44,7 @@ class Tiny(ModelSource):
         return ModelLimits(vocab_size=self.vocab_size, image_size=(_IMAGE_SIDE, _IMAGE_SIDE))
 
     def build(self, task: Task, corpus: Corpus | None, seed: int) -> BuiltModel:
-        return BuiltTransformer(self._config(task, corpus), task, corpus, seed)
+        return BuiltTransformer(self._config(task, corpus), task, corpus, seed, Origin())
 
     def _config(self, task: Task, corpus: Corpus | None) -> Any:
         import transformers

@@ -1,8 +1,10 @@
 """A transformers config, fitted to a task and built on meta."""
 
 import copy
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,13 @@ from colo.data.tokenizer import Pretrained
 from colo.errors import ColoError
 from colo.models import sampling
 from colo.models.built import BuiltModel
-from colo.models.files import WeightFiles
+from colo.models.processor import copy_processor
+from colo.models.saving import PretrainedFormat, WeightFormat
 from colo.models.skeleton import Blueprint
-from colo.models.weights import Weights
+from colo.models.weights import PretrainedFiles, Weights
+from colo.reparam import adapter
 from colo.tasks import Task
+from colo.tasks.base import tokenizer_of
 
 _AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",
@@ -45,56 +50,86 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a config comes from. The default is a config that was made in code."""
+
+    name: str | None = None  # a hub id or an absolute path, by which another program finds the model
+    revision: str | None = None
+    folder: Path | None = None  # has config.json
+    pretrained: PretrainedFiles | None = None
+    trust_remote_code: bool = False
+
+
 class BuiltTransformer(BuiltModel):
-    def __init__(
-        self,
-        config: Any,
-        task: Task,
-        corpus: Corpus | None,
-        seed: int,
-        files: WeightFiles | None = None,
-        folder: Path | None = None,
-        trust_remote_code: bool = False,
-        known_ties: dict[tuple[str, str], bool] | None = None,
-    ) -> None:
-        self._folder, self._files = folder, files
-        self._blueprint = Blueprint(_auto_class(config, task), _fit(config, task, corpus), trust_remote_code, seed)
+    """A transformers model with its parameters on meta. Its export is what `save_pretrained` would write."""
+
+    def __init__(self, config: Any, task: Task, corpus: Corpus | None, seed: int, origin: Origin) -> None:
+        self._origin = origin
+        auto_class = _auto_class(config, task)
+        self._blueprint = Blueprint(auto_class, _fit(config, task, corpus), origin.trust_remote_code, seed)
         try:
             module = self._blueprint.build()
         except (ValueError, AssertionError, ImportError) as error:
             raise ColoError(f"This {config.model_type} model cannot be built: {error} Check its config.") from None
-        if task.name == "causal_lm" and getattr(module, "loss_type", "") is None:
+        if task.name == "causal_lm" and module.loss_type is None:
             # transformers falls back on this anyway, with a warning from every rank.
             module.loss_type = "ForCausalLM"
-        weights = Weights(module, self._blueprint, files, task.classifies, known_ties)
+        weights = Weights(module, self._blueprint, origin.pretrained, new_head=task.classifies)
         super().__init__(module, weights, task, corpus)
         _check_positions(module, corpus)
         self._class = type(module)
         self._config = copy.deepcopy(module.config)
+        # A causal model may be made of a multimodal checkpoint's text part alone, and then has that part's config.
+        self._is_whole_model = type(module.config) is type(config)
+        self._conversions, self._new_names = weights.conversions, weights.new_names
         self._notices += weights.notices
-        settings = _without_incidentals(module.config.to_diff_dict())
-        self._fingerprint |= {"config": settings}
+        self._fingerprint["config"] = _without_incidentals(module.config.to_diff_dict())
 
     def fingerprint(self) -> dict[str, Any]:
         # Only on request, since the digest samples every file, and the ranks have no use for it.
-        return super().fingerprint() | {"checkpoint": self._files.digest() if self._files else None}
+        pretrained = self._origin.pretrained
+        return super().fingerprint() | {"checkpoint": pretrained.files.digest() if pretrained else None}
+
+    def save_assets(self, folder: str | Path) -> None:
+        super().save_assets(folder)
+        trained_on_images = self.corpus is not None and self.corpus.encoding.image is not None
+        if self._origin.folder and self._is_whole_model and not (trained_on_images or self._has_own_vocabulary()):
+            copy_processor(self._origin.folder, Path(folder))
+
+    def _weight_format(self) -> WeightFormat:
+        with _quiet():
+            return PretrainedFormat(self._rebuild(), self._conversions)
+
+    def _adapter_base(self) -> adapter.Base:
+        return adapter.Base(self._origin.name, self._origin.revision, tuple(self._new_names))
+
+    def _save_adapter_assets(self, folder: Path) -> None:
+        tokenizer = self._tokenizer_to_save()
+        # AutoPeftModel grows the base model's embedding to the size of this tokenizer, which must not overshoot ours.
+        if tokenizer is not None and len(tokenizer) <= self._config.get_text_config().vocab_size:
+            tokenizer.save_pretrained(folder)
+        if (generation := folder.parent / "generation_config.json").is_file():
+            shutil.copyfile(generation, folder / generation.name)
 
     def _rebuild(self) -> nn.Module:
         return self._blueprint.build()
 
+    def _has_own_vocabulary(self) -> bool:
+        """Whether the text is read as bytes or chars, to which the config's special ids mean nothing."""
+        if self.corpus is None or self.corpus.encoding.kind == "ids":
+            return False
+        tokenizer = self.corpus.encoding.tokenizer
+        return tokenizer is not None and not isinstance(tokenizer, Pretrained)
+
     def _save_config(self, folder: Path) -> None:
-        from transformers import GenerationConfig
         from transformers.dynamic_module_utils import custom_object_save
 
         config = copy.deepcopy(self._config)
         config.architectures, config.dtype = [self._class.__name__], torch.float32
         _set_use_cache(config, True)
-        tokenizer = self.corpus.encoding.tokenizer if self.corpus else None
-        ids: dict[str, int | None] = {}
-        if tokenizer and self.corpus and self.corpus.encoding.kind != "ids" and not isinstance(tokenizer, Pretrained):
-            # The config's own special ids mean nothing to bytes or chars.
-            ids = {"eos_token_id": tokenizer.eos_id} if self._class.can_generate() else {}
-            config.update(ids)
+        if self.corpus and self._has_own_vocabulary() and self._class.can_generate():
+            config.eos_token_id = tokenizer_of(self.corpus.encoding).eos_id
         with _quiet():
             if self._class.is_remote_code():
                 custom_object_save(self._class, folder)
@@ -102,19 +137,41 @@ class BuiltTransformer(BuiltModel):
                 config.auto_map = {auto: name.rpartition("--")[2] for auto, name in config.auto_map.items()}
             config.save_pretrained(folder)
             if self._class.can_generate():
-                if self._folder and (self._folder / "generation_config.json").is_file():
-                    generation = GenerationConfig.from_pretrained(self._folder)
-                else:
-                    generation = GenerationConfig.from_model_config(config)
-                generation.update(**ids)
                 # save_pretrained refuses settings that many published models have, such as an unused temperature.
-                generation.to_json_file(folder / "generation_config.json")
+                self._generation_config(config).to_json_file(folder / "generation_config.json")
+
+    def _generation_config(self, config: Any) -> Any:
+        """The model's own, which also stops at each token that training has put at the end of a turn."""
+        from transformers import GenerationConfig
+
+        folder = self._origin.folder
+        if folder and (folder / "generation_config.json").is_file():
+            generation = GenerationConfig.from_pretrained(folder)
+        else:
+            generation = GenerationConfig.from_model_config(config)
+        if self._has_own_vocabulary():
+            generation.eos_token_id = config.eos_token_id
+
+        stops = _as_list(generation.eos_token_id)
+        learnt = self.corpus.stop_token_ids if self.corpus else ()
+        if new_stops := [token for token in learnt if token not in stops]:
+            generation.eos_token_id = stops + new_stops
+            generation._from_model_config = False  # or `generate` may make it anew from config.json
+        return generation
 
     def _sample(self, folder: Path, corpus: Corpus, seed: int) -> str | None:
         if not self._class.can_generate():
             return None
         with _quiet():
             return sampling.generate(self._class.from_pretrained(folder, dtype=torch.float32), corpus, seed)
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    if ids is None:
+        return []
+    if isinstance(ids, int):
+        return [ids]
+    return list(ids)
 
 
 def _without_incidentals(settings: Any) -> Any:

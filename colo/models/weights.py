@@ -1,227 +1,249 @@
 """The starting value of each weight of a Hugging Face model: what `from_pretrained` would give, one at a time."""
 
-import copy
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from colo.errors import ColoError
-from colo.models.boxes import BoxTracer, ReadBox
+from colo.models.boxes import ReadBox
+from colo.models.conversions import Recipe, match_keys
 from colo.models.files import WeightFiles
-from colo.models.skeleton import Blueprint, Initializer, untie
+from colo.models.skeleton import Blueprint, Initializer, persistent_buffers, untie
 from colo.tensor.shard import WeightSource, boxes_of
 from colo.tensor.spec import ShardingSpec
 
 _COMPARED_ELEMENTS = 2**22  # of two tied weights, at a time
+_ALWAYS_IGNORED = (r"rotary_emb\.inv_freq$", r"position_ids$")  # buffers that older checkpoints hold
 
 
-@dataclass
-class _Recipe:
-    """The checkpoint's keys that make one weight or several, with transformers' converter where one is needed."""
+@dataclass(frozen=True)
+class PretrainedFiles:
+    """A checkpoint to start from."""
 
-    name: str
-    converter: Any
-    keys: list[tuple[str, str | None]] = field(default_factory=list)
+    files: WeightFiles
+    vocab_size: int | None = None  # by its own config, which the user's may exceed
+    known_ties: dict[tuple[str, str], bool] = field(default_factory=dict)
+    """Which tied weights it holds alike. Finding out means reading both, so the answers serve later builds too."""
 
-    def run(self, read: Callable[[str], Tensor], model: Any) -> dict[str, Tensor]:
-        if self.converter is None:
-            return {self.name: read(self.keys[0][0])}
-        converter = copy.deepcopy(self.converter)
-        for key, pattern in self.keys:
-            converter.add_tensor(self.name, key, pattern, partial(read, key))
-        made = converter.convert(self.name, model=model, config=model.config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
-
-    def trace(self, files: WeightFiles, model: Any) -> tuple[dict[str, Tensor], BoxTracer]:
-        """Runs on meta tensors, and reads nothing. The tracer can then read any box of a result."""
-        tracer = BoxTracer()
-        with tracer:
-            return self.run(lambda key: tracer.stored(files.describe(key), partial(files.read, key)), model), tracer
+    @property
+    def folder(self) -> Path:
+        return self.files.paths[0].parent
 
 
-def _match_keys(files: WeightFiles, model: Any) -> tuple[list[_Recipe], list[str]]:
-    """The recipes for the model's weights, and the keys that it has no place for."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+@dataclass(frozen=True)
+class _Stored:
+    """How one of the model's weights is made from the checkpoint."""
 
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    wanted, prefix = model.state_dict(), model.base_model_prefix
-    recipes: dict[str, _Recipe] = {}
-    unused = []
-    for key in sorted(files.entries, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
-        if name not in wanted and key in wanted:
-            name, pattern = rename_source_key(key, [], [], prefix, wanted)
-        if name in wanted:
-            converter = by_pattern[pattern] if pattern else None
-            recipes.setdefault(name, _Recipe(name, converter)).keys.append((key, pattern))
-        else:
-            unused.append(key)
-    return list(recipes.values()), unused
-
-
-def _some(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+    recipe: Recipe
+    shape: tuple[int, ...]  # in the model
+    read_box: ReadBox | None  # None if it can only be made whole
+    grown_dim: int | None = None  # the vocabulary's dim, if the model has more tokens than the checkpoint
 
 
 class Weights(WeightSource):
     """`weights(name)` is a whole fp32 tensor: read from the checkpoint if that has it, and otherwise initialised.
 
-    Making it loads `model`'s buffers, and unties any weights that the checkpoint holds with different values. Finding
-    those means reading them, so the answers are kept in `known_ties`, which the caller may hand to a later build.
+    Making it loads `model`'s buffers, and unties any weights that the checkpoint holds with different values.
+    With `new_head`, a weight outside the model's body may have another shape in the checkpoint, and is then made anew.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        blueprint: Blueprint,
-        files: WeightFiles | None,
-        new_head: bool,
-        known_ties: dict[tuple[str, str], bool] | None = None,
-    ) -> None:
-        self.blueprint, self.files = blueprint, files
+    def __init__(self, model: Any, blueprint: Blueprint, pretrained: PretrainedFiles | None, new_head: bool) -> None:
         self.notices: list[str] = []
-        self._recipes: dict[str, _Recipe] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._box_readers: dict[str, ReadBox | None] = {}
-        if files is not None:
-            in_body, resized, unused = self._match(model, files, new_head)
-            self._untie(model, {} if known_ties is None else known_ties)
+        self.conversions: list[Any] | None = None  # those of transformers that the checkpoint's keys needed
+        self.new_names: list[str] = []  # the parameters that a checkpoint lacks, in whole or in part
+        self._blueprint, self._pretrained = blueprint, pretrained
+        self._stored: dict[str, _Stored] = {}
+        if pretrained is not None:
+            resized, unused = self._match(model, pretrained, new_head)
+            self._untie(model, pretrained.known_ties)
             self._load_buffers(model)
-            self._report(model, files.paths[0].parent, in_body, resized, unused)
+            self._report(model, resized, unused)
         self._names = _tied_names(model)
-        self._buffers = {name: buffer.clone() for name, buffer in _persistent_buffers(model).items()}
-
-    @cached_property
-    def _initializer(self) -> Initializer:
-        return Initializer(self.blueprint)
+        self._buffers = {name: buffer.clone() for name, buffer in persistent_buffers(model).items()}
 
     def __call__(self, name: str) -> Tensor:
         if name in self._buffers:
             return self._buffers[name].clone()
-        stored = self._stored_name(name)
-        return self._read(stored) if stored else self._initializer(self._names[name][0])
+        if stored_name := self._stored_name(name):
+            return self._read(stored_name)
+        return self._initializer(self._names[name][0])
 
     def read_share(self, name: str, spec: ShardingSpec) -> Tensor:
-        """Reads only the share. A weight that is drawn at random, or converted in an unusual way, is made whole."""
-        stored = None if name in self._buffers else self._stored_name(name)
-        read_box = self._box_readers[stored] if stored else None
-        if not stored or read_box is None or not math.prod(self._shapes[stored]):
+        """Reads only the share. A weight that is drawn at random, grown or converted unusually is made whole."""
+        stored_name = self._stored_name(name)
+        if stored_name is None:
             return super().read_share(name, spec)
-        shape = self._shapes[stored]
-        boxes = boxes_of(spec, shape)
-        share = torch.empty(spec.local_shape(shape))
+        stored = self._stored[stored_name]
+        if stored.read_box is None or not math.prod(stored.shape):
+            return super().read_share(name, spec)
+
+        boxes = boxes_of(spec, stored.shape)
+        share = torch.empty(spec.local_shape(stored.shape))
         for offsets, slices in boxes:
             sizes = share[slices].shape
-            values = read_box(tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True)))
+            box = tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True))
             if len(boxes) == 1:
-                return values.contiguous()
-            share[slices] = values
+                return stored.read_box(box).contiguous()  # spares a copy
+            share[slices] = stored.read_box(box)
         return share
+
+    @cached_property
+    def _initializer(self) -> Initializer:
+        return Initializer(self._blueprint)
 
     def _stored_name(self, name: str) -> str | None:
         """The name under which the checkpoint has this parameter, or one that is tied to it."""
-        return next((each for each in self._names[name] if each in self._recipes), None)
+        for each in self._names.get(name, ()):
+            if each in self._stored:
+                return each
+        return None
 
     def _read(self, name: str) -> Tensor:
-        assert self.files is not None
-        recipe = self._recipes[name]
-        model = self._initializer.model if recipe.converter else None
-        return recipe.run(self.files.read, model)[name].contiguous()
+        assert self._pretrained is not None
+        stored = self._stored[name]
+        model = self._initializer.model if stored.recipe.converter else None
+        tensor = stored.recipe.run(self._pretrained.files.read, model)[name]
+        if stored.grown_dim is not None:
+            tensor = _grow(tensor, stored.grown_dim, stored.shape[stored.grown_dim])
+        return tensor.contiguous()
 
-    def _match(self, model: Any, files: WeightFiles, new_head: bool) -> tuple[set[str], list[str], list[str]]:
-        """Finds each weight's recipe. Returns the names of the body's weights, of resized heads and of unused keys."""
-        where = files.paths[0].parent
-        recipes, unused = _match_keys(files, model)
-        wanted = model.state_dict()
-        body = set(map(id, model.base_model.parameters()))
-        in_body = {name for name, weight in model.named_parameters(remove_duplicate=False) if id(weight) in body}
+    def _match(self, model: Any, pretrained: PretrainedFiles, new_head: bool) -> tuple[list[str], list[str]]:
+        """Finds how each weight is made. Returns the names of the heads to make anew, and the unused keys."""
+        recipes, unused, self.conversions = match_keys(pretrained.files.entries, model)
+        wanted, in_body = model.state_dict(), _body_names(model)
         resized = []
         for recipe in recipes:
             try:
-                described, tracer = recipe.trace(files, model)
+                described, tracer = recipe.trace(pretrained.files, model)
             except (RuntimeError, ValueError, KeyError) as error:
-                raise ColoError(f"The checkpoint in {where} cannot make {recipe.name}: {error}") from None
+                raise ColoError(f"The checkpoint in {pretrained.folder} cannot make {recipe.name}: {error}") from None
             for name, tensor in described.items():
                 if name not in wanted:
                     unused.append(name)
-                elif tensor.shape == wanted[name].shape:
-                    self._recipes[name], self._shapes[name] = recipe, tuple(tensor.shape)
-                    self._box_readers[name] = tracer.reader(tensor)
+                    continue
+                shape = tuple(wanted[name].shape)
+                if tensor.shape == shape:
+                    self._stored[name] = _Stored(recipe, shape, tracer.reader(tensor))
                 elif new_head and name not in in_body:
                     resized.append(name)
+                elif (dim := _grown_dim(tensor.shape, shape, pretrained.vocab_size, model.config)) is not None:
+                    self._stored[name] = _Stored(recipe, shape, None, dim)
                 else:
                     raise ColoError(
-                        f"{name} is {list(tensor.shape)} in the checkpoint in {where}, but the config makes it "
-                        f"{list(wanted[name].shape)}. Use the checkpoint's own config, or model.pretrained=false."
+                        f"{name} is {list(tensor.shape)} in the checkpoint in {pretrained.folder}, but the config "
+                        f"makes it {list(shape)}. Use the checkpoint's own config, or model.pretrained=false."
                     )
-        return in_body, resized, unused
+        if not in_body & self._stored.keys():
+            raise ColoError(
+                f"No weight of {type(model).__name__}'s body is in the checkpoint in {pretrained.folder}, which holds "
+                f"{_some(unused or self._stored)}. Check that its config.json belongs to it."
+            )
+        return resized, unused
 
     def _untie(self, model: Any, known_ties: dict[tuple[str, str], bool]) -> None:
         for target, origin in list(model.all_tied_weights_keys.items()):
-            if not {target, origin} <= self._recipes.keys():
+            if target not in self._stored or origin not in self._stored:
                 continue
             if (target, origin) not in known_ties:
                 known_ties[target, origin] = self._are_equal(target, origin)
             if not known_ties[target, origin]:
                 untie(model, target)
-                self.blueprint.untied += (target,)
+                self._blueprint.untied += (target,)
                 self.notices.append(f"The checkpoint holds {target} and {origin} with different values: not tied.")
 
-    def _are_equal(self, one: str, other: str) -> bool:
+    def _are_equal(self, name: str, other_name: str) -> bool:
         """Compares a few rows at a time, which takes little memory and ends at the first difference."""
-        shape, read_one, read_other = self._shapes[one], self._box_readers[one], self._box_readers[other]
-        if read_one is None or read_other is None or shape != self._shapes[other] or math.prod(shape) <= 1:
-            return torch.equal(self._read(one), self._read(other))
+        one, other = self._stored[name], self._stored[other_name]
+        shape = one.shape
+        if one.read_box is None or other.read_box is None or shape != other.shape or math.prod(shape) <= 1:
+            return torch.equal(self._read(name), self._read(other_name))
         rows = max(1, _COMPARED_ELEMENTS // math.prod(shape[1:]))
         for start in range(0, shape[0], rows):
             box = (range(start, min(start + rows, shape[0])), *map(range, shape[1:]))
-            if not torch.equal(read_one(box), read_other(box)):
+            if not torch.equal(one.read_box(box), other.read_box(box)):
                 return False
         return True
 
     @torch.no_grad()
     def _load_buffers(self, model: Any) -> None:
-        for name, buffer in _persistent_buffers(model).items():
-            if name in self._recipes:
+        for name, buffer in persistent_buffers(model).items():
+            if name in self._stored:
                 buffer.copy_(self._read(name))
 
-    def _report(self, model: Any, where: object, in_body: set[str], resized: list[str], unused: list[str]) -> None:
-        groups = {names[0]: names for names in _tied_names(model).values()}
-        groups |= {name: [name] for name in _persistent_buffers(model)}
-        missing = [name for name, names in groups.items() if not self._recipes.keys() & names and name not in resized]
-        if not in_body & self._recipes.keys():
-            raise ColoError(
-                f"No weight of {type(model).__name__}'s body is in the checkpoint in {where}, which holds "
-                f"{_some(unused or self._recipes)}. Check that its config.json belongs to it."
-            )
+    def _report(self, model: Any, resized: list[str], unused: list[str]) -> None:
+        """Tells the user of every way in which the model does not start as the checkpoint."""
+        all_names = {names[0]: names for names in _tied_names(model).values()}
+        all_names |= {name: [name] for name in persistent_buffers(model)}
+        missing, grown = [], []
+        for name, names in all_names.items():
+            found = [self._stored[each] for each in names if each in self._stored]
+            if not found and name not in resized:
+                missing.append(name)
+            elif found and found[0].grown_dim is not None:
+                grown.append(name)
+        self.new_names = [*missing, *resized, *grown]
+
         if missing:
             self.notices.append(f"Not in the checkpoint, so newly initialised: {_some(missing)}.")
         if resized:
             self.notices.append(f"Made anew for {model.config.num_labels} classes: {_some(resized)}.")
-        harmless = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", r"position_ids$"]
-        if unused := [key for key in unused if not any(re.search(pattern, key) for pattern in harmless)]:
-            self.notices.append(f"In the checkpoint, but not used by {type(model).__name__}: {_some(unused)}.")
+        if grown:
+            self.notices.append(
+                f"Grown to {model.config.get_text_config().vocab_size} tokens, each new one starting as the mean of "
+                f"the others: {_some(grown)}. Under reparam=lora they learn only if reparam.heads names their modules."
+            )
+        harmless = [*(model._keys_to_ignore_on_load_unexpected or ()), *_ALWAYS_IGNORED]
+        surprising = [key for key in unused if not any(re.search(pattern, key) for pattern in harmless)]
+        if surprising:
+            self.notices.append(f"In the checkpoint, but not used by {type(model).__name__}: {_some(surprising)}.")
+
+
+def _grown_dim(stored: tuple[int, ...], wanted: tuple[int, ...], stored_tokens: int | None, config: Any) -> int | None:
+    """The dim in which a tensor is short by just the tokens that `config` has added, if it differs in nothing else."""
+    if stored_tokens is None or len(stored) != len(wanted):
+        return None
+    tokens = config.get_text_config().vocab_size
+    differing = [dim for dim in range(len(wanted)) if stored[dim] != wanted[dim]]
+    if len(differing) == 1 and stored[differing[0]] == stored_tokens < tokens == wanted[differing[0]]:
+        return differing[0]
+    return None
+
+
+def _grow(tensor: Tensor, dim: int, size: int) -> Tensor:
+    """Appends copies of the mean, around which `resize_token_embeddings` also draws its new rows.
+
+    A new token's logit is then the mean of the others, so it takes hardly any probability from what the model knows.
+    """
+    # One thread's order of summing, whatever the rank's thread count, so that all replicas get the same bits.
+    mean = torch.from_numpy(tensor.numpy().mean(dim, dtype="float64", keepdims=True)).to(tensor.dtype)
+    return torch.cat([tensor, mean.repeat_interleave(size - tensor.shape[dim], dim)], dim)
+
+
+def _some(names: Iterable[str]) -> str:
+    names = list(names)
+    if len(names) <= 6:
+        return ", ".join(names)
+    return f"{', '.join(names[:6])} and {len(names) - 6} more"
+
+
+def _body_names(model: Any) -> set[str]:
+    """The names of the parameters that the model has without its task's head."""
+    body = set(map(id, model.base_model.parameters()))
+    return {name for name, weight in model.named_parameters(remove_duplicate=False) if id(weight) in body}
 
 
 def _tied_names(model: Any) -> dict[str, list[str]]:
     """For each parameter's name, all the names of that parameter."""
-    groups: dict[int, list[str]] = {}
+    names_by_id: dict[int, list[str]] = {}
+    tied = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        groups.setdefault(id(parameter), []).append(name)
-    return {name: names for names in groups.values() for name in names}
-
-
-def _persistent_buffers(model: Any) -> dict[str, Tensor]:
-    saved = model.state_dict()
-    return {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in saved}
+        tied[name] = names_by_id.setdefault(id(parameter), [])
+        tied[name].append(name)
+    return tied

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
-import platform
-import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from filelock import FileLock
 
 from colo.errors import ColoError
-from colo.paths import cache_dir
-from colo.planner.measure import measure
+from colo.planner import host_limits, profiles
 from colo.tensor import Link, Mesh
 
-# Version 1 may hold, as the link between GPUs, the speed of a copy within the one GPU that was visible.
-_PROFILE_VERSION = 2
+_LOCAL_EFFICIENCY = 0.85  # the rates are measured with warm caches, and with no other rank beside this one
+_NETWORK_LATENCY_US = 50.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,63 +61,49 @@ class Cluster:
 
 @dataclass(frozen=True)
 class LocalCluster:
-    """This machine, measured once and cached. Links to other hosts are assumed, not measured."""
+    """This machine, as measured and cached. Links to other hosts are assumed, not measured."""
 
     def profile(self, ranks: int, device_type: str) -> Cluster:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        here = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
-        on_cpu = device_type == "cpu"
-        figures = _measured(device_type, max(1, cores // here) if on_cpu else 0)
-        if on_cpu:
-            # More ranks than cores take turns.
-            crowding = max(1.0, here / cores)
-            figures = {key: x * crowding if key.endswith("_us") else x / crowding for key, x in figures.items()}
-        memory = _host_memory() / here if on_cpu else torch.cuda.get_device_properties(0).total_memory
-        return Cluster(
-            name="local",
-            device=device_type,
-            memory_gb=memory / 2**30,
-            devices_per_host=here if on_cpu else _gpus_per_host(),
-            inter_host_gb_per_s=min(figures["intra_host_gb_per_s"], 1.25 if on_cpu else 12.5),
-            inter_host_latency_us=max(figures["intra_host_latency_us"], 50.0),
-            # The rates were measured with warm caches, and with no other rank beside this one.
-            efficiency=0.85,
-            overlap=0.0 if on_cpu else 0.7,
-            **figures,  # type: ignore[arg-type]
-        )
+        local_ranks = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+        if device_type == "cpu":
+            return _cpu_cluster(local_ranks)
+        return _gpu_cluster(device_type)
 
 
-def _gpus_per_host() -> int:
-    """A scheduler may show each rank only its own GPU."""
-    return max(torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+def _cpu_cluster(local_ranks: int) -> Cluster:
+    """Each rank is a device, with an equal share of the cores and the memory that this process may use."""
+    cores = host_limits.cores()
+    figures: dict[str, Any] = profiles.figures_for("cpu", threads=max(1, int(cores) // local_ranks))
+    # More ranks than cores take turns.
+    crowding = max(1.0, local_ranks / cores)
+    for key in figures:
+        if profiles.is_a_time(key):
+            figures[key] *= crowding
+        else:
+            figures[key] /= crowding
+    return Cluster(
+        name="local",
+        device="cpu",
+        memory_gb=host_limits.memory_bytes() / local_ranks / 2**30,
+        devices_per_host=local_ranks,
+        inter_host_gb_per_s=min(figures["intra_host_gb_per_s"], 1.25),  # 10 Gbit/s
+        inter_host_latency_us=max(figures["intra_host_latency_us"], _NETWORK_LATENCY_US),
+        efficiency=_LOCAL_EFFICIENCY,
+        **figures,
+    )
 
 
-def _measured_devices(device_type: str) -> str:
-    """Which GPUs are visible decides the link: some pairs of a host may share NVLink, and others only PCIe."""
-    if device_type != "cuda":
-        return torch.backends.cpu.get_cpu_capability()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(0)} ({visible})"
-
-
-def _host_memory() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    try:
-        with open("/sys/fs/cgroup/memory.max") as limit:
-            return min(total, int(limit.read()))
-    except (OSError, ValueError):
-        return total
-
-
-def _measured(device_type: str, threads: int) -> dict[str, float]:
-    machine = zlib.crc32(f"{platform.node()} {_measured_devices(device_type)} {torch.__version__}".encode())
-    path = cache_dir() / "clusters" / f"v{_PROFILE_VERSION}-{device_type}{threads or ''}-{machine:08x}.json"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                path.with_suffix(".partial").write_text(json.dumps(measure(device_type, threads), indent=2))
-                path.with_suffix(".partial").replace(path)
-            return json.loads(path.read_text())
-    except (OSError, ValueError):
-        return measure(device_type, threads)
+def _gpu_cluster(device_type: str) -> Cluster:
+    figures: dict[str, Any] = profiles.figures_for(device_type, threads=0)
+    return Cluster(
+        name="local",
+        device=device_type,
+        memory_gb=torch.cuda.get_device_properties(0).total_memory / 2**30,
+        # A scheduler may show each rank only its own GPU.
+        devices_per_host=max(torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))),
+        inter_host_gb_per_s=min(figures["intra_host_gb_per_s"], 12.5),  # 100 Gbit/s
+        inter_host_latency_us=max(figures["intra_host_latency_us"], _NETWORK_LATENCY_US),
+        efficiency=_LOCAL_EFFICIENCY,
+        overlap=0.7,
+        **figures,
+    )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,14 +19,28 @@ _UNSEEN_LINK_GB_PER_S = 12.5  # PCIe 3, the slowest link that GPUs of one host a
 
 def measure(device_type: str, threads: int) -> dict[str, float]:
     """Fields of `Cluster`, for a rank with this many threads."""
+    try:
+        with _using_threads(threads):
+            return _compute(device_type) | (_loopback() if device_type == "cpu" else _peer_copy())
+    finally:
+        if device_type == "cuda":
+            torch.cuda.empty_cache()  # under torchrun, some of it lies on another rank's GPU
+
+
+def cpu_tflops_now(threads: int) -> float:
+    """A quick look at `tflops_fp32` alone: a few products, where `measure` takes a second or two."""
+    with _using_threads(threads):
+        return _tflops("cpu", torch.float32, rounds=2)
+
+
+@contextmanager
+def _using_threads(threads: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
     try:
-        return _compute(device_type) | (_loopback() if device_type == "cpu" else _peer_copy())
+        yield
     finally:
         torch.set_num_threads(before)
-        if device_type == "cuda":
-            torch.cuda.empty_cache()  # under torchrun, some of it lies on another rank's GPU
 
 
 def _seconds(work: Callable[[], Any], device_type: str = "cpu", rounds: int = 9) -> float:
@@ -40,16 +55,14 @@ def _seconds(work: Callable[[], Any], device_type: str = "cpu", rounds: int = 9)
     return sorted(times[1:])[rounds // 4]
 
 
-def _compute(device: str) -> dict[str, float]:
+def _tflops(device: str, dtype: torch.dtype, rounds: int = 9) -> float:
     side = 768 if device == "cpu" else 4096
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
+    result = torch.empty_like(matrix)
+    return 2e-12 * side**3 / _seconds(lambda: torch.mm(matrix, matrix.T, out=result), device, rounds)
 
-    def tflops(dtype: torch.dtype) -> float:
-        matrix, result = (
-            torch.ones(side, side, dtype=dtype, device=device),
-            torch.empty(side, side, dtype=dtype, device=device),
-        )
-        return 2e-12 * side**3 / _seconds(lambda: torch.mm(matrix, matrix.T, out=result), device)
 
+def _compute(device: str) -> dict[str, float]:
     def small_calls() -> None:
         x = torch.ones(4, device=device, requires_grad=True) * 1
         for _ in range(200):
@@ -57,12 +70,13 @@ def _compute(device: str) -> dict[str, float]:
         x.sum().backward()
 
     large = torch.ones(2, 1 << (23 if device == "cpu" else 26), device=device)
-    fp32 = tflops(torch.float32)
+    fp32 = half = _tflops(device, torch.float32)
     if device == "cuda":
         # A GPU without bf16 trains in fp16, and has its fast 16-bit products only there.
-        half = tflops(torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)
-    else:
-        half = tflops(torch.bfloat16) if compat.cpu_has_bf16() else fp32
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        half = _tflops(device, torch.bfloat16 if has_bf16 else torch.float16)
+    elif compat.cpu_has_bf16():
+        half = _tflops(device, torch.bfloat16)
     with torch.enable_grad():
         overhead = _seconds(small_calls, device) / 400
     return {

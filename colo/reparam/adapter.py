@@ -1,26 +1,41 @@
-"""Write LoRA's factors in PEFT's format."""
+"""Writing LoRA's factors in PEFT's format."""
 
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils import parametrize
 
 from colo.reparam.weights import CONVOLUTIONS, Weight, find_weights, is_conv1d, join
 
 _PREFIX = "base_model.model"
+_PEFT_HEADS = ("classifier", "score")  # PEFT expects a sequence classifier's adapter to hold these modules whole
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that an adapter is loaded onto."""
+
+    name: str | None = None  # a hub id or a folder
+    revision: str | None = None
+    new_names: tuple[str, ...] = ()
+    """The weights that training did not start from as `name` has them, such as a grown embedding. Frozen or not, the
+    adapter must hold them."""
 
 
 class Update(NamedTuple):
     """What is added to one weight: (alpha / rank) * b @ a, transposed if its first owner is a Conv1D."""
 
     weight: Weight
-    a: Tensor
-    b: Tensor
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
     alpha: float
 
 
@@ -29,11 +44,26 @@ def can_express(weight: Weight) -> bool:
     return all(attribute == "weight" and _is_adaptable(module) for _, module, attribute in weight.owners)
 
 
-def whole_tensors(model: nn.Module, paths: Sequence[str]) -> dict[str, str]:
-    """Map the state of these modules to the names that it is exported under, which differ for a tied weight."""
-    first = {owner.name: weight.name for weight in find_weights(model) for owner in weight.owners}
-    names = [join(path, key) for path in paths for key in model.get_submodule(path).state_dict()]
-    return {name: first.get(name, name) for name in names}
+def whole_tensors(model: nn.Module, whole_modules: Sequence[str], base: Base) -> dict[str, str]:
+    """What the adapter holds besides the factors. Each key in its file maps to the tensor's name in the engine.
+
+    The two differ for a tied weight, which the engine has under its first name only, and for an adapted one.
+    """
+    names, first_names = {}, {}
+    for weight in find_weights(model):
+        for owner in weight.owners:
+            first_names[owner.name] = weight.name
+            if weight.name not in base.new_names:
+                continue
+            if isinstance(weight.value, nn.Parameter):
+                names[owner.name] = weight.name
+            else:
+                names[join(owner.path, "base_layer", owner.attribute)] = f"{weight.name}.base"
+    for path in whole_modules:
+        for key in model.get_submodule(path).state_dict():
+            name = join(path, key)
+            names[name] = first_names.get(name, name)
+    return names
 
 
 def write(
@@ -42,23 +72,33 @@ def write(
     updates: Sequence[Update],
     whole_modules: Sequence[str],
     tensors: Mapping[str, Tensor],
-    base_model: str | None,
+    base: Base,
 ) -> None:
-    from safetensors.torch import save_file
+    """Writes adapter_model.safetensors and adapter_config.json. `tensors` has those that `whole_tensors` names."""
+    import safetensors.torch
 
     modules = dict(model.named_modules())
+    state = {key: tensors[name] for key, name in whole_tensors(model, whole_modules, base).items()}
     # PEFT knows nothing of ties, so each module that shares a weight gets its own copy of the factors.
-    layers = {owner.path: update for update in updates for owner in update.weight.owners if owner.path in modules}
-    state = {name: tensors[first] for name, first in whole_tensors(model, whole_modules).items()}
-    for path, update in layers.items():
-        state |= {join(path, key): factor for key, factor in _factors(modules[path], update).items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    copies = {join(_PREFIX, name): tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
-    save_file(copies, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    config = _config(modules, layers) | {
+    layers = {}
+    for update in updates:
+        for owner in update.weight.owners:
+            if owner.path in modules:
+                layers[owner.path] = update
+                for key, factor in _factors(owner.module, update).items():
+                    state[join(owner.path, key)] = factor
+
+    copies = {join(_PREFIX, key): tensor.detach().cpu().contiguous().clone() for key, tensor in state.items()}
+    config = {
+        **_lora_settings(modules, layers),
         "modules_to_save": list(whole_modules) or None,
-        "base_model_name_or_path": base_model,
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        **_loader_settings(model, whole_modules),
     }
+    folder.mkdir(parents=True, exist_ok=True)
+    # Not `save_file`, whose file only its owner can read.
+    (folder / "adapter_model.safetensors").write_bytes(safetensors.torch.save(copies, metadata={"format": "pt"}))
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -72,33 +112,64 @@ def _is_adaptable(module: nn.Module) -> bool:
 
 
 def _factors(module: nn.Module, update: Update) -> dict[str, Tensor]:
+    """The factors under PEFT's names and in its shapes, which depend on the kind of layer."""
     # The stored weight changes by left @ right.
-    left, right = (update.a.t(), update.b.t()) if is_conv1d(update.weight.owners[0].module) else (update.b, update.a)
+    left, right = update.b, update.a
+    if is_conv1d(update.weight.owners[0].module):
+        left, right = update.a.t(), update.b.t()
+
     if isinstance(module, nn.Embedding):
         return {"lora_embedding_A": left.t(), "lora_embedding_B": right.t()}
     if is_conv1d(module):
         return {"lora_A.weight": left.t(), "lora_B.weight": right.t()}
     if isinstance(module, CONVOLUTIONS):
         right = right.reshape(-1, module.in_channels, *module.kernel_size)
-        left = left.reshape(*left.shape, *(1 for _ in module.kernel_size))
+        left = left.reshape(*left.shape, *[1] * len(module.kernel_size))
     return {"lora_A.weight": right, "lora_B.weight": left}
 
 
-def _config(modules: Mapping[str, nn.Module], layers: Mapping[str, Update]) -> dict[str, Any]:
-    settings = {path: (len(update.a), update.alpha) for path, update in layers.items()}
-    rank, alpha = Counter(settings.values()).most_common(1)[0][0]
+def _lora_settings(modules: Mapping[str, nn.Module], layers: Mapping[str, Update]) -> dict[str, Any]:
+    """PEFT has one rank and one alpha, and a pattern for each layer that differs."""
+    usual = Counter((len(update.a), update.alpha) for update in layers.values())
+    (rank, alpha), _ = usual.most_common(1)[0]
+    rank_pattern, alpha_pattern = {}, {}
+    for path, update in layers.items():
+        if len(update.a) != rank:
+            rank_pattern[f"^{re.escape(path)}"] = len(update.a)
+        if update.alpha != alpha:
+            alpha_pattern[f"^{re.escape(path)}"] = update.alpha
+
     # PEFT takes a listed name as an ending too. Other readers of adapters want a list, so a regex is the last resort.
     endings = tuple(f".{path}" for path in layers)
-    overreaches = any(path.endswith(endings) for path in modules if path not in layers)
+    target_modules: list[str] | str = list(layers)
+    if any(path.endswith(endings) for path in modules if path not in layers):
+        target_modules = "|".join(map(re.escape, layers))
     return {
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": "|".join(map(re.escape, layers)) if overreaches else list(layers),
-        "rank_pattern": {f"^{re.escape(path)}": own for path, (own, _) in settings.items() if own != rank},
-        "alpha_pattern": {f"^{re.escape(path)}": own for path, (_, own) in settings.items() if own != alpha},
+        "target_modules": target_modules,
+        "rank_pattern": rank_pattern,
+        "alpha_pattern": alpha_pattern,
         "fan_in_fan_out": any(is_conv1d(modules[path]) for path in layers),
         "inference_mode": True,
     }
+
+
+def _loader_settings(model: Any, whole_modules: Sequence[str]) -> dict[str, Any]:
+    """What tells `AutoPeftModel` and its kin how to construct the base model: a task, or else the class itself."""
+    transformers = sys.modules.get("transformers")  # a model of its kind would have imported it
+    if transformers is None or not isinstance(model, transformers.PreTrainedModel):
+        return {}
+    model_class: Any = parametrize.type_before_parametrizations(model)
+    if model_class.__name__.startswith("FSDP"):
+        model_class = model_class.__bases__[-1]
+
+    if model.can_generate():
+        return {"task_type": "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"}
+    heads = [path for path, _ in model.named_modules() if path.endswith(_PEFT_HEADS)]
+    if model_class.__name__.endswith("ForSequenceClassification") and set(heads) <= set(whole_modules):
+        return {"task_type": "SEQ_CLS"}
+    return {"auto_mapping": {"base_model_class": model_class.__name__, "parent_library": model_class.__module__}}

@@ -59,37 +59,23 @@ class LoRA(Reparameterization):
     @staticmethod
     def adapter_names(model: nn.Module) -> set[str]:
         """Return the names of the tensors that `save_adapter` needs: the factors, and what changes outside them."""
-        factors = {f"{weight.name}.{part}" for weight, _ in _adapted(model) for part in "ab"}
-        return factors | set(adapter.whole_tensors(model, _whole_modules(model)).values())
+        return tensor_names(model, adapter.Base())
 
     @staticmethod
     def save_adapter(
         folder: str | Path, model: nn.Module, tensors: Mapping[str, Tensor] | None = None, base_model: str | None = None
     ) -> bool:
-        """Write an adapter that `peft.PeftModel.from_pretrained` loads, or warn and return False if PEFT could not.
+        """Write an adapter that PEFT loads, or warn and return False if PEFT could not.
 
         `tensors` holds the whole tensors that `adapter_names` lists. Without it, they are read from the model.
+        `base_model` is the hub id or folder that `AutoPeftModel` and its kin load the adapter onto.
         """
-        adapted = _adapted(model)
-        if not adapted:
-            raise ColoError("This model has no LoRA weights to save. Apply LoRA to it first.")
-        if name := _beyond_peft(model):
-            logger.warning("No adapter is written, because PEFT cannot express how '%s' is derived.", name)
-            return False
         if tensors is None:
-            tensors = model.state_dict() | {
-                f"{weight.name}.{part}": getattr(weight.value, part) for weight, _ in adapted for part in "ab"
-            }
-        if missing := sorted(LoRA.adapter_names(model) - set(tensors)):
-            raise ColoError(
-                f"The adapter lacks {len(missing)} tensors, such as '{missing[0]}'. See LoRA.adapter_names."
-            )
-        updates = [
-            adapter.Update(weight, tensors[f"{weight.name}.a"], tensors[f"{weight.name}.b"], lora.alpha)
-            for weight, lora in adapted
-        ]
-        adapter.write(Path(folder), model, updates, _whole_modules(model), tensors, base_model)
-        return True
+            own = model.state_dict()
+            for weight, _ in _adapted(model):
+                own |= {f"{weight.name}.{part}": tensor for part, tensor in weight.value.named_parameters()}
+            tensors = own
+        return write_adapter(Path(folder), model, tensors, adapter.Base(base_model))
 
     def _fitted_to(self, weight: Weight) -> Self:
         assert isinstance(weight.value, Tensor)
@@ -121,6 +107,32 @@ class LoRA(Reparameterization):
                 raise ColoError(f"reparam.heads has '{head}', which matches no module. {suggest(head, weights)}")
             paths |= found
         return paths
+
+
+def tensor_names(model: nn.Module, base: adapter.Base) -> set[str]:
+    """The names of the tensors that `write_adapter` needs."""
+    names = set(adapter.whole_tensors(model, _whole_modules(model), base).values())
+    for weight, _ in _adapted(model):
+        names |= {f"{weight.name}.a", f"{weight.name}.b"}
+    return names
+
+
+def write_adapter(folder: Path, model: nn.Module, tensors: Mapping[str, Tensor], base: adapter.Base) -> bool:
+    """`LoRA.save_adapter`, for a caller that knows more of the base model than its name."""
+    adapted = _adapted(model)
+    if not adapted:
+        raise ColoError("This model has no LoRA weights to save. Apply LoRA to it first.")
+    if name := _beyond_peft(model):
+        logger.warning("No adapter is written, because PEFT cannot express how '%s' is derived.", name)
+        return False
+    if missing := sorted(tensor_names(model, base) - set(tensors)):
+        raise ColoError(f"The adapter lacks {len(missing)} tensors, such as '{missing[0]}'. See LoRA.adapter_names.")
+    updates = [
+        adapter.Update(weight, tensors[f"{weight.name}.a"], tensors[f"{weight.name}.b"], lora.alpha)
+        for weight, lora in adapted
+    ]
+    adapter.write(folder, model, updates, _whole_modules(model), tensors, base)
+    return True
 
 
 def _task_heads(model: nn.Module) -> set[str]:

@@ -195,5 +195,6 @@ def _check_vocabulary(corpus: Corpus, limits: ModelLimits) -> None:
         raise ColoError(
             f"The tokenizer {tokenizer.name} gives ids up to {largest}, but the model's vocabulary is "
             f"{limits.vocab_size}. Use the model's own tokenizer, a model with a vocabulary of {tokenizer.vocab_size}"
-            f"{', or data.tokenizer=chars' * (tokenizer.name != 'chars')}."
+            f"{', or data.tokenizer=chars' * (tokenizer.name != 'chars')}. To grow the embedding of a model=hf, add "
+            f"+model.config.vocab_size={tokenizer.vocab_size}."
         )

@@ -1,23 +1,82 @@
-"""The JSON files of a run folder."""
+"""The JSON files of a run folder, and what happens when the disk has no room for them."""
 
 from __future__ import annotations
 
+import errno
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from colo.errors import ColoError
+
 FORMAT_VERSION = 1
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LONGEST_LAST_WORDS = 1000  # characters of an error, so that the summary still fits in one block of the disk
+
+
+class CannotWrite(ColoError):
+    """A file of the run could not be written, most often because the disk is full."""
+
+    @classmethod
+    def because(cls, error: OSError, path: object) -> CannotWrite:
+        return cls(
+            f"{path} could not be written: {error.strerror}. "
+            "Free some space or fix the folder, then run again in the same folder."
+        )
+
+
+@contextmanager
+def explaining_a_full_disk(run_dir: Path) -> Iterator[None]:
+    """Turns a full disk anywhere in the block into a message. Other errors may be bugs, and keep their traceback."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise CannotWrite.because(error, error.filename or f"A file of the run in {run_dir}") from None
 
 
 def write_text(path: Path, text: str) -> None:
     """Atomic, since other programs read these files while the run goes on."""
     partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8", errors="replace")
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise CannotWrite.because(error, path) from None
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+    write_text(path, _json_text(content))
+
+
+def write_summary(run_dir: Path, summary: dict[str, Any]) -> None:
+    """Writes summary.json even on a full disk, where a status of `running` would otherwise stand for good.
+
+    A new file needs a new block, but the old file owns one already. So the last resort is to overwrite it in place.
+    """
+    path = run_dir / "summary.json"
+    try:
+        write_json(path, summary)
+    except CannotWrite as refusal:
+        short = {key: value for key, value in summary.items() if key != "sample"}
+        if "error" in short:
+            short["error"] = short["error"][:_LONGEST_LAST_WORDS]
+        try:
+            with path.open("r+", encoding="utf-8") as file:
+                file.write(_json_text(short))
+                file.truncate()
+        except OSError:
+            raise refusal from None
+
+
+def _json_text(content: dict[str, Any]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -31,12 +90,12 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
     """The rows of metrics.jsonl, without a line that a kill cut short."""
     path = run_dir / "metrics.jsonl"
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
+    for line in path.read_bytes().splitlines():
+        with suppress(ValueError):
             rows.append(json.loads(line))
-        except ValueError:
-            continue
     return rows
 
 
@@ -48,14 +107,29 @@ class MetricsFile:
         self._path = run_dir / "metrics.jsonl"
         self._rewrite()
 
+    def has_step(self, step: int) -> bool:
+        return bool(self.rows) and self.rows[-1]["step"] == step
+
     def add(self, row: dict[str, Any]) -> None:
-        if self.rows and self.rows[-1]["step"] == row["step"]:
+        """Appends a row, or adds its figures to the last row if that is of the same step."""
+        if self.has_step(row["step"]):
             self.rows[-1] |= row
             self._rewrite()
-            return
-        self.rows.append(row)
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+        else:
+            self.rows.append(row)
+            self._append(json.dumps(row) + "\n")
+
+    def _append(self, line: str) -> None:
+        size = None
+        try:
+            with self._path.open("a", encoding="utf-8") as file:
+                size = file.tell()
+                file.write(line)
+        except OSError as error:
+            if size is not None:
+                with suppress(OSError):
+                    os.truncate(self._path, size)  # other readers would trip over half a line
+            raise CannotWrite.because(error, self._path) from None
 
     def _rewrite(self) -> None:
         write_text(self._path, "".join(json.dumps(row) + "\n" for row in self.rows))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import statistics
 import time
 from array import array
@@ -9,21 +10,28 @@ from typing import NamedTuple
 
 import torch
 
+logger = logging.getLogger(__name__)
+
 _WARM_UP_STEPS = 2
 
 
 class Reading(NamedTuple):
+    """One step's results, as numbers on the host."""
+
     step: int
     loss: float
     grad_norm: float
 
 
 class Meter:
+    """`peak_flops` is the whole mesh's, in FLOP/s. Without it there is no MFU."""
+
     def __init__(self, peak_flops: float | None) -> None:
+        self.impossible_mfu: float | None = None  # the first figure above 1, after which no MFU is given
         self._peak_flops = peak_flops
         self._unread: list[tuple[int, torch.Tensor, torch.Tensor]] = []
         self._unread_tokens, self._unread_flops = 0, 0.0
-        self._since_log, self._cold, self._warm = _Work(), _Work(), _Work()
+        self._since_log, self._cold, self._warm = _Totals(), _Totals(), _Totals()
         self.restart_clock()
 
     @property
@@ -36,6 +44,7 @@ class Meter:
         self._started = time.perf_counter()
 
     def add(self, step: int, loss: torch.Tensor, grad_norm: torch.Tensor, tokens: int, flops: float) -> None:
+        """Notes a step that the device may still be working on."""
         self._unread.append((step, loss, grad_norm))
         self._unread_tokens += tokens
         self._unread_flops += flops
@@ -45,24 +54,45 @@ class Meter:
         steps, losses, norms = zip(*self._unread, strict=True)
         readings = list(map(Reading, steps, torch.stack(losses).tolist(), torch.stack(norms).tolist()))
         seconds = time.perf_counter() - self._started
-        for work in (self._since_log, self._cold if self.warming_up else self._warm):
-            work.add(len(steps), seconds, self._unread_tokens, self._unread_flops)
+        phase = self._cold if self.warming_up else self._warm
+        for totals in (self._since_log, phase):
+            totals.add(len(steps), seconds, self._unread_tokens, self._unread_flops)
         self._unread, self._unread_tokens, self._unread_flops = [], 0, 0.0
         self.restart_clock()
         return readings
 
     def recent_speed(self) -> dict[str, float]:
-        """Means since the last call."""
-        work, self._since_log = self._since_log, _Work()
-        return work.speed(work.seconds / work.steps, self._peak_flops)
+        """The mean speed since the last call."""
+        totals, self._since_log = self._since_log, _Totals()
+        return self._speed(totals, totals.seconds / totals.steps)
 
     def typical_speed(self) -> dict[str, float]:
-        """At the median step time, without the first two steps unless there are no others."""
-        work = self._warm if self._warm.steps else self._cold
-        return work.speed(statistics.median(work.step_times), self._peak_flops) if work.steps else {}
+        """The speed at the median step time, without the first two steps unless there are no others."""
+        for totals in (self._warm, self._cold):
+            if totals.steps:
+                return self._speed(totals, statistics.median(totals.step_times))
+        return {}
+
+    def _speed(self, totals: _Totals, step_s: float) -> dict[str, float]:
+        speed = {"step_s": step_s, "tokens_per_s": totals.tokens / totals.steps / step_s}
+        if not self._peak_flops or not totals.flops or self.impossible_mfu is not None:
+            return speed
+        mfu = totals.flops / totals.steps / step_s / self._peak_flops
+        if mfu <= 1:
+            return speed | {"mfu": mfu}
+        self.impossible_mfu = mfu
+        logger.warning(
+            "MFU comes out as %.0f%%, which cannot be, so it is left out. Either the cluster profile's peak of %.3g "
+            "TFLOP/s is too low, or the model does less arithmetic than its size suggests.",
+            100 * mfu,
+            self._peak_flops / 1e12,
+        )
+        return speed
 
 
-class _Work:
+class _Totals:
+    """Sums over some steps, and the mean step time of each stretch of them that was read at once."""
+
     def __init__(self) -> None:
         self.steps, self.seconds, self.tokens, self.flops = 0, 0.0, 0, 0.0
         self.step_times = array("d")
@@ -73,9 +103,3 @@ class _Work:
         self.tokens += tokens
         self.flops += flops
         self.step_times.append(seconds / steps)
-
-    def speed(self, step_s: float, peak_flops: float | None) -> dict[str, float]:
-        speed = {"step_s": step_s, "tokens_per_s": self.tokens / self.steps / step_s}
-        if peak_flops and self.flops:
-            speed["mfu"] = self.flops / self.steps / step_s / peak_flops
-        return speed

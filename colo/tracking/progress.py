@@ -38,8 +38,9 @@ class Progress:
             if validation:
                 self.say(f"{step}  loss {row['loss']:.4f}{validation}")
         else:
+            rate = f"  lr {row['lr']:.2e}" if "lr" in row else ""
             self.say(
-                f"{step}  loss {row['loss']:.4f}  grad_norm {row.get('grad_norm', math.inf):.3g}  lr {row['lr']:.2e}  "
+                f"{step}  loss {row['loss']:.4f}  grad_norm {row.get('grad_norm', math.inf):.3g}{rate}  "
                 f"{row['step_s']:.3f} s/step  {row['tokens_per_s']:,.0f} tok/s{validation}{self._eta(row['step'])}"
             )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,12 @@ from colo.tracking import files, report
 from colo.tracking.progress import Progress
 from colo.tracking.wandb_run import WandB, WandBRun
 
+logger = logging.getLogger(__name__)
+
 
 class Tracker:
+    """Making one writes the first summary.json, plan.json and metrics.jsonl, and starts the W&B run."""
+
     def __init__(
         self,
         run_dir: Path,
@@ -26,30 +31,41 @@ class Tracker:
     ) -> None:
         """`history` and `wandb_state` are those of the run that this one continues, or else empty."""
         self._run_dir, self._config, self._plan_text = run_dir, config, plan.explain()
+        self.failure: files.CannotWrite | None = None  # why metrics.jsonl takes no more rows
         run_dir.mkdir(parents=True, exist_ok=True)
         (run_dir / "timeline.json").unlink(missing_ok=True)
         plan.save(run_dir / "plan.json")
-        files.write_json(run_dir / "summary.json", summary)
+        files.write_summary(run_dir, summary)
         self.metrics = files.MetricsFile(run_dir, history)
         self.progress = Progress(steps)
         self.wandb = WandBRun(settings, run_dir, {**config, "layout": summary["layout"]}, wandb_state)
 
     def log(self, row: dict[str, Any]) -> None:
+        """A row that cannot be written sets `failure`. The trainer then stops all ranks together, and tries to save."""
         # metrics.jsonl has training steps only, so an evaluation alone can only add to its step's row.
-        if "loss" in row or (self.metrics.rows and self.metrics.rows[-1]["step"] == row["step"]):
-            self.metrics.add(row)
+        if self.failure is None and ("loss" in row or self.metrics.has_step(row["step"])):
+            try:
+                self.metrics.add(row)
+            except files.CannotWrite as error:
+                self.failure = error
         self.progress.show(row)
         self.wandb.log(row)
 
     def finish(self, summary: dict[str, Any], timeline: dict[str, Any] | None) -> None:
+        """Writes the closing summary and the report, and closes the W&B run."""
         self.progress.close()
-        files.write_json(self._run_dir / "summary.json", summary)
+        files.write_summary(self._run_dir, summary)
         uploads = [self._run_dir / "plan.json"]
         pages = {"plan": report.plan_page(self._plan_text)}
-        if timeline is not None:
-            uploads.append(self._run_dir / "timeline.json")
-            files.write_json(uploads[-1], timeline)
-            pages["timeline"] = report.timeline_page(timeline)
-        path = report.write_run_report(self._run_dir, self._config, self._plan_text)
-        for line in [f"Report: {path}", *self.wandb.finish(summary, pages, uploads)]:
+        try:
+            if timeline is not None:
+                pages["timeline"] = report.timeline_page(timeline)
+                files.write_json(self._run_dir / "timeline.json", timeline)
+                uploads.append(self._run_dir / "timeline.json")
+            path = report.write_run_report(self._run_dir, self._config, self._plan_text)
+            self.progress.say(f"Report: {path}")
+        except files.CannotWrite as error:
+            # The report only shows what the other files hold, so its loss does not change how the run ended.
+            logger.warning("There is no report: %s", error)
+        for line in self.wandb.finish(summary, pages, uploads):
             self.progress.say(line)

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GPT2Config
 
 from colo.checkpoint import shards
-from colo.checkpoint.export import write_safetensors
+from colo.checkpoint.safetensors_files import write_safetensors, write_weights
 from colo.data import Data
 from colo.errors import ColoError
 from colo.models import HuggingFace, Tiny
@@ -58,9 +58,10 @@ class Counter:
         return tensor
 
 
-def test_the_export_holds_one_tensor_at_a_time(tmp_path):
+@pytest.mark.parametrize("shard_bytes", [9000, 10**9])
+def test_the_export_holds_one_tensor_at_a_time(tmp_path, shard_bytes):
     counter = Counter()
-    write_safetensors(tmp_path / "file", ((name, counter.tensor()) for name in "abcdef"), "abcdef")
+    write_weights(tmp_path, ((name, counter.tensor()) for name in "abcdef"), "abcdef", shard_bytes)
     assert counter.most_alive == 1 and len(counter.storages) == 6
 
 
@@ -110,7 +111,7 @@ def test_a_failed_export_leaves_the_one_before_it(tmp_path, monkeypatch):
     data = make_data(tmp_path)
     run(make_job(tmp_path, data, steps=1))
     before = jobs.exported(tmp_path)
-    monkeypatch.setattr("colo.checkpoint.export.write_safetensors", fill_the_disk)
+    monkeypatch.setattr("colo.checkpoint.safetensors_files.write_safetensors", fill_the_disk)
     with pytest.raises(ColoError, match="export could not be written: No space left"):
         run(make_job(tmp_path, data, steps=2))
     torch.testing.assert_close(jobs.exported(tmp_path), before, rtol=0, atol=0)

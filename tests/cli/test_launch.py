@@ -39,7 +39,7 @@ def test_ranks_match_one_process_share_the_cores_and_listen_on_loopback_only(tmp
 def test_threads_are_divided_among_ranks(monkeypatch, cores, default, omp, local_ranks, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
     monkeypatch.setattr(host, "_default_threads", lambda: default)
-    monkeypatch.setattr(host, "_CPU_QUOTA", host.Path(os.devnull))
+    monkeypatch.setattr(host.host_limits, "_CGROUPS", host.Path(os.devnull))
     monkeypatch.setenv("OMP_NUM_THREADS", omp) if omp else monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert host.threads_per_rank(local_ranks) == threads
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import colo
 from colo import tracing
 from colo.parallel import Auto
-from colo.planner import LocalCluster, cluster
+from colo.planner import LocalCluster, measure
 from colo.planner.search import Search
 from tests.harness import run_on_ranks
 from tests.parity import CLUSTER, assert_matches, check, plan_of, start
@@ -262,6 +262,6 @@ def test_ranks_whose_heads_have_different_numbers_of_chunks_stay_in_step(rest):
 
 def test_the_local_cluster_is_measured_once(tmp_path, monkeypatch):
     monkeypatch.setenv("COLO_CACHE_DIR", str(tmp_path))
-    with mock.patch.object(cluster, "measure", wraps=cluster.measure) as measure:
+    with mock.patch.object(measure, "measure", wraps=measure.measure) as spy:
         first, second = (LocalCluster().profile(2, "cpu") for _ in range(2))
-    assert first == second and measure.call_count == 1
+    assert first == second and spy.call_count == 1

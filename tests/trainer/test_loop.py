@@ -4,7 +4,6 @@ from functools import partial
 import pytest
 import torch
 
-from colo.errors import ColoError
 from colo.optim import SGD, Linear
 from colo.parallel import FSDP, Zero
 from colo.pipeline import OneFOneB
@@ -74,17 +73,6 @@ def test_no_steps_export_the_initial_weights(tmp_path):
     torch.testing.assert_close(jobs.exported(tmp_path), dict(jobs.plain_training(0)[0].state_dict()), rtol=0, atol=0)
     assert metrics(tmp_path) == [] and not (tmp_path / "checkpoints").exists()
     assert summary["status"] == "finished" and summary["val_loss"] == summary["initial_val_loss"] > 0
-
-
-@pytest.mark.parametrize("kind", ["nan-loss", "nan-gradient"])
-def test_a_non_finite_step_stops_the_run_and_reaches_no_checkpoint(tmp_path, monkeypatch, kind):
-    monkeypatch.setenv("TROUBLE", f"{kind} 4")
-    with pytest.raises(ColoError, match=r"Step 4 has .* gradient norm of nan.*step-000002"):
-        run(make_job(tmp_path, make_data(tmp_path), net=jobs.Troubled, every=2, log_every=100))
-    summary = jobs.summary_of(tmp_path)
-    assert (summary["status"], summary["steps"]) == ("failed", 3)
-    assert jobs.saved_names(tmp_path) == ["step-000002"] and not (tmp_path / "export").exists()
-    assert "non-finite" in (tmp_path / "report.html").read_text()
 
 
 def test_the_meter_reads_nothing_from_the_device_until_it_is_asked():
