@@ -47,8 +47,8 @@ def _job(settings: str, run: Run) -> Any:
     from hydra.types import RunMode
     from omegaconf import open_dict
 
-    from colo.config.build import Request, validate
-    from colo.config.loader import make_hydra
+    from colo.cli.config.build import Request, validate
+    from colo.cli.config.loader import make_hydra
 
     shared = {
         "mesh": run.ranks,

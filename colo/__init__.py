@@ -6,12 +6,13 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from colo import released
+
 if TYPE_CHECKING:
-    from colo.engine import Engine, prepare
+    from colo.engine import Engine, Setup, prepare
     from colo.errors import ColoError
     from colo.planner import OperatorHandler
     from colo.reparam import Reparameterization
-    from colo.setup import Setup
     from colo.tensor import ColoParameter, Mesh, OpHook, ShardingSpec, use_hooks
 
 __all__ = [
@@ -28,9 +29,10 @@ __all__ = [
     "use_hooks",
 ]
 
+released.install()
 
 # From the lightest to the heaviest, so that asking for ColoError imports no torch.
-_HOMES = ("errors", "tensor", "reparam", "planner", "setup", "engine")
+_HOMES = ("errors", "tensor", "reparam", "planner", "engine")
 
 
 def __getattr__(name: str) -> Any:
@@ -40,7 +42,7 @@ def __getattr__(name: str) -> Any:
             members = vars(importlib.import_module(f"colo.{home}"))
             if name in members:
                 return members[name]
-    if name in _submodules():
+    if name in _submodules() or f"colo.{name}" in released.MOVED:
         return importlib.import_module(f"colo.{name}")
     raise AttributeError(f"module 'colo' has no attribute {name!r}")
 

@@ -16,8 +16,8 @@ from omegaconf import open_dict
 
 from benchmarks.dry_run import report
 from benchmarks.dry_run.step import Measurement, measure
-from colo.config.build import Request, validate
-from colo.config.loader import make_hydra
+from colo.cli.config.build import Request, validate
+from colo.cli.config.loader import make_hydra
 from colo.errors import ColoError
 from colo.job import Job
 from colo.tasks import example_batch

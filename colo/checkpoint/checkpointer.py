@@ -16,13 +16,13 @@ from colo.checkpoint import folder
 from colo.checkpoint.folder import Checkpoint
 from colo.checkpoint.resume import Identity, nothing_whole
 from colo.checkpoint.shards import Piece, ShardReader, Written, pieces_of, write_metadata, write_pieces
+from colo.comm.peers import Peers
 from colo.errors import ColoError
-from colo.peers import Peers
 from colo.tensor import LocalShard
 
 if TYPE_CHECKING:
     from colo.engine import Engine
-    from colo.optimizer_state import Values
+    from colo.engine.optimizer_state import Values
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from colo.comm.mesh import world_rank
 from colo.tensor import LocalShard, Mesh
-from colo.tensor.mesh import world_rank
 
 
 @dataclass(frozen=True)

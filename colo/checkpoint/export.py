@@ -15,10 +15,10 @@ from torch import Tensor
 
 from colo.checkpoint.folder import partial_path, publish
 from colo.checkpoint.safetensors_files import write_weights
+from colo.comm.peers import Peers
 from colo.errors import ColoError
 from colo.models import BuiltModel
 from colo.models.saving import NamedTensors, WeightFormat
-from colo.peers import Peers
 from colo.reparam import LoRA, lora
 
 if TYPE_CHECKING:

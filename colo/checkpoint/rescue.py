@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from colo.peers import Peers
+from colo.comm.peers import Peers
 
 if TYPE_CHECKING:
     from colo.engine import Engine

@@ -21,18 +21,18 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
-from colo.config.build import Request, validate
-from colo.config.loader import Loader, make_hydra, make_parser, plain_errors
-from colo.config.overrides import fixed_keys, quote, swept, without_dashes
+from colo.cli.config.build import Request, validate
+from colo.cli.config.loader import Loader, make_hydra, make_parser, plain_errors
+from colo.cli.config.overrides import fixed_keys, quote, swept, without_dashes
+from colo.cli.sweep import Sweep, finished_summary
 from colo.errors import ColoError
-from colo.job import Job, get_ready
+from colo.job.job import Job, get_ready
+from colo.job.stopping import catching_stop_signals
 from colo.launch import torchrun
 from colo.launch.host import stay_forkable
 from colo.launch.local import in_child, launch
 from colo.launch.processes import Crashed, Stopped, exit_at_once
 from colo.launch.rank import show_notices
-from colo.stopping import catching_stop_signals
-from colo.sweep import Sweep, finished_summary
 
 logger = logging.getLogger(__name__)
 

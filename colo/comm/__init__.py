@@ -1,4 +1,4 @@
-"""The algorithms under `colo.tensor.collectives`, whose work on one rank does not grow with the number of ranks.
+"""The algorithms under `colo.comm.collectives`, whose work on one rank does not grow with the number of ranks.
 
 `flat` lays tensors out for NCCL's collectives, and `host` combines small CPU tensors.
 """

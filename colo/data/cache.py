@@ -15,7 +15,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from colo.errors import ColoError
-from colo.paths import cache_dir
+from colo.host.paths import cache_dir
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from colo.comm.collectives import Group
 from colo.data.corpus import Selection
 from colo.pipeline.dealing import GlobalBatch
-from colo.tensor.collectives import Group
 
 
 class OwnRows(GlobalBatch):

@@ -6,5 +6,6 @@ Start with `preparing`, which shows the order of all transforms, and then read `
 from colo.engine.engine import Engine, EvalResult, StepResult
 from colo.engine.planning import make_plan
 from colo.engine.preparing import prepare
+from colo.engine.setup import Setup
 
-__all__ = ["Engine", "EvalResult", "StepResult", "make_plan", "prepare"]
+__all__ = ["Engine", "EvalResult", "Setup", "StepResult", "make_plan", "prepare"]

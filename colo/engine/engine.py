@@ -13,26 +13,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from colo.comm import pool
+from colo.comm.collectives import Group
+from colo.comm.mesh import world_rank, world_size
+from colo.engine.optimizer_state import OptimizerState
 from colo.engine.passes import Passes, Purpose
 from colo.engine.programs import Programs
 from colo.engine.rehearsal import Rehearsal
 from colo.engine.remedies import remedy
+from colo.engine.setup import Setup
+from colo.engine.state import State
 from colo.engine.tracing import objective_of
 from colo.errors import ColoError
-from colo.optimizer_state import OptimizerState
-from colo.parallel.weight import ShardedModel, Weight
+from colo.host.tuning import keep_freed_memory, on_own_core
+from colo.parallel.weights.inventory import Inventory, install
+from colo.parallel.weights.weight import ShardedModel, Weight
 from colo.pipeline import batches
 from colo.pipeline.dealing import GlobalBatch, WholeBatch
-from colo.planner.inventory import Inventory, install
 from colo.planner.plan import Plan
 from colo.precision.update import Updater
-from colo.setup import Setup
-from colo.state import State
-from colo.tensor import LocalShard, pool
-from colo.tensor.collectives import Group
-from colo.tensor.mesh import world_rank, world_size
+from colo.tensor import LocalShard
 from colo.tensor.seeds import derive
-from colo.tuning import keep_freed_memory, on_own_core
 
 logger = logging.getLogger(__name__)
 

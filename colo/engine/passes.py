@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from colo import compat
+from colo.comm.collectives import Group
+from colo.comm.mesh import world_rank
 from colo.engine.programs import Programs
 from colo.kernels import attention
-from colo.parallel.weight import ShardedModel
+from colo.parallel.weights.weight import ShardedModel
 from colo.pipeline.dealing import Deal, GlobalBatch, deal
 from colo.pipeline.objective import Objective
 from colo.pipeline.runner import Runner, WholeModel, Work
 from colo.pipeline.timeline import Timeline
+from colo.pipeline.timetable import Timetable
 from colo.planner.plan import Plan
-from colo.planner.timetable import Timetable
 from colo.precision.loss_scale import LossScale
-from colo.tensor.collectives import Group
-from colo.tensor.mesh import world_rank
 from colo.tensor.seeds import derive
 
 

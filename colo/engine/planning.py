@@ -12,26 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from colo.engine.setup import Setup
 from colo.engine.tracing import batch_signature, graph_of
 from colo.errors import ColoError
 from colo.parallel import DDP, FSDP, Auto, TensorParallel, Zero
 from colo.parallel.strategies import Parallel
+from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
-from colo.planner import LocalCluster, Plan, Pricing, plan_file, rewrites
-from colo.planner.accounts import Estimate
-from colo.planner.aliasing import shared_memory
-from colo.planner.costs import BUCKET_MB
+from colo.pipeline.timetable import Timetable
+from colo.planner import LocalCluster, Plan, Pricing, plan_file
+from colo.planner.capture import rewrites
+from colo.planner.capture.aliasing import shared_memory
+from colo.planner.cost.pricing import BUCKET_MB
 from colo.planner.explain import size_text
 from colo.planner.graph import CaptureError, Graph, Sizes
-from colo.planner.inventory import Inventory, find_blocks
 from colo.planner.layouts import WeightLayout
 from colo.planner.program import positions_of
-from colo.planner.solver import Request, Solved, solve
-from colo.planner.timetable import Timetable
+from colo.planner.search.accounts import Estimate
+from colo.planner.search.solver import Request, Solved, solve
 from colo.precision.elementwise import Elementwise
 from colo.precision.update import OptimizerFactory
-from colo.setup import Setup
 from colo.tensor import Shard
+from colo.tensor.modules import find_blocks
 
 
 def make_plan(

@@ -10,26 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from colo.comm.joining import join_ranks, on_first_rank
+from colo.comm.mesh import world_size
 from colo.engine.engine import Engine
 from colo.engine.planning import plan_for
 from colo.engine.programs import Programs
+from colo.engine.setup import Setup
+from colo.engine.state import weight_reader
 from colo.errors import ColoError
+from colo.host.tuning import calm_gloo_threads, keep_freed_memory
 from colo.parallel import FSDP, blocks
 from colo.parallel.fsdp import FullyShardedModel
 from colo.parallel.graphs.emit import Runtime
 from colo.parallel.managed import ManagedModel
 from colo.parallel.recomputation import recompute
+from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import host_values, transport
-from colo.planner.costs import BUCKET_MB
-from colo.planner.inventory import Inventory, find_blocks
+from colo.planner.cost.pricing import BUCKET_MB
 from colo.planner.plan import Plan
 from colo.precision.stores import Memory
 from colo.precision.update import OptimizerFactory, Updater
-from colo.process import join_ranks, on_first_rank
-from colo.setup import Setup
-from colo.state import weight_reader
-from colo.tensor.mesh import world_size
-from colo.tuning import calm_gloo_threads, keep_freed_memory
+from colo.tensor.modules import find_blocks
 
 logger = logging.getLogger(__name__)
 

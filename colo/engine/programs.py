@@ -11,23 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from colo.comm.collectives import Group
+from colo.comm.joining import on_first_rank
+from colo.engine.setup import Setup
 from colo.engine.tracing import Assumptions, batch_signature, graph_of
 from colo.errors import ColoError
 from colo.parallel.graphs.emit import Runtime
 from colo.parallel.lowering import LoweredStage, Lowering
+from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
 from colo.pipeline.dealing import Deal, GlobalBatch
 from colo.pipeline.runner import Stage, upload
-from colo.planner import Plan, plan_file, rewrites
+from colo.pipeline.timetable import Timetable
+from colo.planner import Plan, plan_file
+from colo.planner.capture import rewrites
 from colo.planner.graph import CaptureError
-from colo.planner.inventory import Inventory
 from colo.planner.program import Program, positions_of, row_dim, rows_layout, source_layout
-from colo.planner.solver import Request, solve
-from colo.planner.timetable import Timetable
-from colo.process import on_first_rank
-from colo.setup import Setup
+from colo.planner.search.solver import Request, solve
 from colo.tensor import ShardingSpec
-from colo.tensor.collectives import Group
 
 logger = logging.getLogger(__name__)
 

@@ -21,15 +21,15 @@ import torch
 from torch import Tensor, nn
 
 from colo import compat
+from colo.comm.collectives import Group
 from colo.engine.passes import Passes, Purpose
+from colo.engine.setup import Setup
 from colo.engine.watcher import Watcher
 from colo.errors import ColoError, place_in_own_code
-from colo.parallel.weight import ShardedModel
+from colo.parallel.weights.weight import ShardedModel
 from colo.pipeline import batches
 from colo.pipeline.dealing import Deal, MicroBatch, WholeBatch, piece_bounds
 from colo.planner.plan import Plan
-from colo.setup import Setup
-from colo.tensor.collectives import Group
 from colo.tensor.python_state import without_a_trace
 
 # Relative differences that are not rounding, in the loss and in a tensor. Most that are found are far larger.

@@ -6,9 +6,9 @@ import logging
 
 from colo.engine.programs import Programs
 from colo.engine.rehearsal import Findings
+from colo.engine.setup import Setup
 from colo.parallel import Auto
 from colo.planner.plan import Plan
-from colo.setup import Setup
 
 logger = logging.getLogger(__name__)
 

@@ -8,13 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from colo import compat
+from colo.engine.setup import Setup
+from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
 from colo.pipeline.objective import Objective
-from colo.planner import rewrites
-from colo.planner.capture import capture
+from colo.planner.capture import capture, rewrites
 from colo.planner.graph import CaptureError, Graph
-from colo.planner.inventory import Inventory
-from colo.setup import Setup
 from colo.tensor.python_state import fingerprint
 
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from colo import compat
-from colo.planner.inventory import slot_of
 from colo.tensor import ColoParameter
 from colo.tensor.hooks import tensors_in
+from colo.tensor.modules import slot_of
 
 # What stands in for every draw of these operators. No row then depends on its place in the batch.
 _FIXED_DRAWS = {"bernoulli": 1, "rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5, "exponential": 0.5}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from colo import compat
-from colo.tensor import pool
+from colo.comm import pool
 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from colo.errors import ColoError
-from colo.job import Job
-from colo.planner import host_limits
+from colo.host import limits as host_limits
+from colo.job.job import Job
 
 _LEAST_RANK_MIB = 100
 _CLAIM_PATIENCE_S = 3.0  # the ranks of a run that has just been killed take a moment to go

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from colo.job import Job, Ready, get_ready, show_plan
+from colo.job.job import Job, Ready, get_ready, show_plan
 from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.processes import Abort, import_for_children, preload, run_in_children
 from colo.launch.rank import run_rank, show_notices, unless_interrupted

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from colo.data.cache import cache_folder
 from colo.errors import ColoError
-from colo.job import Job, Ready, get_ready
+from colo.job.job import Job, Ready, get_ready
 
 NO_LIMIT = timedelta(days=1)  # tokenizing has no natural bound, and torchrun notices a rank that dies
 _VALUE_BYTES = 2**22  # a TCP store refuses a value of more than 8 MiB

@@ -31,8 +31,8 @@ from typing import Any, NoReturn
 import psutil
 
 from colo.errors import ColoError
+from colo.job.stopping import STOP_SIGNALS, catching_stop_signals
 from colo.launch.forking import cuda_has_started, lasting_imports
-from colo.stopping import STOP_SIGNALS, catching_stop_signals
 
 Abort = Callable[[BaseException], NoReturn]  # ends a child with this error, from any of its threads
 Work = Callable[[int, Abort], Any]

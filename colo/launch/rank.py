@@ -13,12 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from colo.check import check
-from colo.job import Ready
+from colo.job.check import check
+from colo.job.job import Ready
+from colo.job.trainer import train
 from colo.launch.processes import Abort, Stopped
 from colo.launch.watchdog import ANSWER_S, watch
 from colo.tracking.files import explaining_a_full_disk
-from colo.trainer import train
 
 
 def show_notices(rank: int = 0) -> None:

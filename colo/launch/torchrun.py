@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from colo.errors import ColoError
-from colo.job import Job, show_plan
+from colo.job.job import Job, show_plan
 from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.preparation import NO_LIMIT, get_ready_together
 from colo.launch.processes import exit_at_once

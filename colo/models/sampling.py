@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from colo.data import Corpus
 from colo.data.corpus import IGNORE
+from colo.host import limits as host_limits
 from colo.models.skeleton import seeded
-from colo.planner import host_limits
 from colo.tasks import CausalLM, Seq2Seq, Task
 from colo.tasks.base import logits_of, tokenizer_of
 

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from colo.planner.inventory import swapped, tensor_at
-
-
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Make ``module.forward(...)`` call ``wrapper(forward, ...)``, inside the module's hooks."""
-    module.forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
+from colo.tensor.modules import swapped, tensor_at, wrap_forward
 
 
 def compile_block(block: nn.Module) -> None:

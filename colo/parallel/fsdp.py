@@ -12,17 +12,20 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from colo import compat
+from colo.comm import groups
+from colo.comm.collectives import Group
 from colo.errors import ColoError
 from colo.parallel import blocks
-from colo.parallel.weight import ReadShare, Weight
 from colo.parallel.weights import changes
-from colo.planner.inventory import Entry, Inventory, find_blocks, install, tensor_at
+from colo.parallel.weights.inventory import Inventory, install
+from colo.parallel.weights.weight import ReadShare, Weight
+from colo.planner.entry import Entry
 from colo.planner.plan import Plan
 from colo.precision import Precision
 from colo.precision.stores import Memory, Store
-from colo.tensor import ShardingSpec, groups, rebuildable
-from colo.tensor.collectives import Group
+from colo.tensor import ShardingSpec, rebuildable
 from colo.tensor.hooks import replace_tensors, tensors_in
+from colo.tensor.modules import find_blocks, tensor_at
 from colo.tensor.rebuild import rebuild_for_backward
 
 _CURE = "Use parallel=zero, which shards as much and follows any code."

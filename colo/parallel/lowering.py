@@ -11,10 +11,11 @@ from torch import Tensor, fx, nn
 from colo.parallel.graphs.emit import Converter, Emitter, Runtime, Seed, converter, plain_weight
 from colo.parallel.graphs.wiring import Call, Layouts, Operand, StageWiring
 from colo.parallel.recomputation import checkpointed
+from colo.parallel.weights.inventory import install
 from colo.planner.graph import Sizes, Value
-from colo.planner.inventory import install, tensor_at
 from colo.planner.program import Program
 from colo.tensor import ShardingSpec
+from colo.tensor.modules import tensor_at
 from colo.tensor.spec import value_layout
 
 if TYPE_CHECKING:

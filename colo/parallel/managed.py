@@ -12,20 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from colo import compat
+from colo.comm import groups
+from colo.comm.collectives import Group
+from colo.comm.mesh import world_rank
 from colo.errors import ColoError
 from colo.parallel import blocks
-from colo.parallel.traffic import ManagedWeight, Traffic, in_buckets
-from colo.parallel.weight import ReadShare, Weight
 from colo.parallel.weights import changes
 from colo.parallel.weights.fetch_on_use import FetchOnUse
 from colo.parallel.weights.fetcher import Fetcher
-from colo.planner.inventory import Inventory, install, put
+from colo.parallel.weights.inventory import Inventory, install
+from colo.parallel.weights.traffic import ManagedWeight, Traffic, in_buckets
+from colo.parallel.weights.weight import ReadShare, Weight
 from colo.planner.plan import Plan
 from colo.precision import Precision
 from colo.precision.stores import Memory
-from colo.tensor import ColoParameter, ShardingSpec, groups, hooks, use_hooks
-from colo.tensor.collectives import Group
-from colo.tensor.mesh import world_rank
+from colo.tensor import ColoParameter, ShardingSpec, hooks, use_hooks
+from colo.tensor.modules import put
 from colo.tensor.rebuild import rebuild_for_backward
 
 

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from colo import compat
 from colo.errors import ColoError
-from colo.parallel.blocks import wrap_forward
 from colo.tensor import ColoParameter
 from colo.tensor.hooks import replace_tensors, tensors_in
+from colo.tensor.modules import wrap_forward
 from colo.tensor.python_state import Snapshot
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from colo.errors import ColoError
-from colo.planner.costs import BUCKET_MB
-from colo.planner.inventory import Entry
+from colo.planner.cost.pricing import BUCKET_MB
+from colo.planner.entry import Entry
 from colo.planner.layouts import WeightLayout
 from colo.tensor import Mesh
 

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from colo import compat
-from colo.parallel.blocks import wrap_forward
 from colo.tensor.hooks import replace_tensors, tensors_in
+from colo.tensor.modules import wrap_forward
 
 _READS = frozenset(("__bool__", "__int__", "__index__", "item", "tolist"))
 # On integers, these give the same result on every device.

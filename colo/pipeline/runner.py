@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from colo.parallel.weight import ShardedModel
 from colo.pipeline import batches
 from colo.pipeline.host_values import HostValues
 from colo.pipeline.objective import Objective
 from colo.pipeline.timeline import Timeline
+from colo.pipeline.timetable import Action, Message, Timetable
 from colo.pipeline.transport import Transport
-from colo.planner.timetable import Action, Message, Timetable
+from colo.pipeline.weight_runtime import WeightRuntime
 from colo.tensor import Mesh
 from colo.tensor.python_state import without_a_trace
 from colo.tensor.seeds import reseed
@@ -73,7 +73,7 @@ class Runner:
 
     def __init__(
         self,
-        model: ShardedModel,
+        model: WeightRuntime,
         mesh: Mesh,
         timetable: Timetable,
         work: Sequence[Work],

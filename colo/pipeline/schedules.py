@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from colo import compat
 from colo.errors import ColoError
-from colo.planner.timetable import Timetable
+from colo.pipeline.timetable import Timetable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from colo.planner.timetable import Action
-from colo.tensor import groups
-from colo.tensor.mesh import world_size
+from colo.comm import groups
+from colo.comm.mesh import world_size
+from colo.pipeline.timetable import Action
 
 _KINDS = {"F": "forward", "B": "backward", "I": "backward", "W": "weight"}
 

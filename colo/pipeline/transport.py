@@ -14,11 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from colo.comm import groups
+from colo.comm.collectives import Group
 from colo.comm.flat import movable
-from colo.planner.timetable import Message, Timetable
-from colo.tensor import Mesh, groups
-from colo.tensor.collectives import Group
-from colo.tensor.mesh import world_rank
+from colo.comm.mesh import world_rank
+from colo.pipeline.timetable import Message, Timetable
+from colo.tensor import Mesh
 
 
 def connect(mesh: Mesh, device: torch.device) -> None:

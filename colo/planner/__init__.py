@@ -1,7 +1,7 @@
 """Capture a model, list the ways to split each operator, price them, and solve for the best plan that fits."""
 
-from colo.planner.cluster import Cluster, LocalCluster
-from colo.planner.costs import Pricing
+from colo.planner.cost.cluster import Cluster, LocalCluster
+from colo.planner.cost.pricing import Pricing
 from colo.planner.graph import Operator
 from colo.planner.handlers import OperatorHandler, Site, Strategy, by_label, register_handler
 from colo.planner.plan import Plan

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from colo.planner.accounts import Estimate
+from colo.planner.search.accounts import Estimate
 
 if TYPE_CHECKING:
     from colo.planner.plan import Plan

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from colo.errors import ColoError
-from colo.planner import kernels
+from colo.kernels import operators as kernels
 
 Size: TypeAlias = Any  # an int, or a sympy expression in the sizes of the inputs
 ROWS = sympy.Symbol("rows", integer=True, positive=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from colo.tensor.mesh import Mesh
+from colo.comm.mesh import Mesh
 from colo.tensor.spec import PARTIAL_GRAD, REPLICATED, Layout, Shard, describe, value_layout
 
 

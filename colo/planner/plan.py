@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from colo.pipeline.timetable import Timetable
 from colo.planner import explain, plan_file
-from colo.planner.accounts import Estimate
-from colo.planner.costs import Pricing
-from colo.planner.inventory import Entry
+from colo.planner.cost.pricing import Pricing
+from colo.planner.entry import Entry
 from colo.planner.layouts import WeightLayout
 from colo.planner.program import Program
-from colo.planner.timetable import Timetable
+from colo.planner.search.accounts import Estimate
 from colo.tensor import Mesh
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from colo.errors import ColoError
-from colo.planner.accounts import Estimate
-from colo.planner.inventory import Entry
+from colo.planner.entry import Entry
 from colo.planner.layouts import WeightLayout
+from colo.planner.search.accounts import Estimate
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, REPLICATED, Mesh, Shard, ShardingSpec
 from colo.tensor.spec import axes_of, describe, parse_layout
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, optim
 
 from colo import compat
+from colo.comm.collectives import Group
 from colo.kernels import update
 from colo.kernels.update import Rates, Storage, Tensors
 from colo.precision.stores import MasterStore, SplitStore, Store
-from colo.tensor.collectives import Group
 
 logger = logging.getLogger(__name__)
 

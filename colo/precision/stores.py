@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from colo.tensor import pool
+from colo.comm import pool
 
 # On a CPU, several passes over a piece this long cost about one pass over memory.
 _CPU_PIECE = 1 << 17

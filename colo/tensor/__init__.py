@@ -1,8 +1,8 @@
 """Meshes, layouts, conversions between layouts, and the parameter that carries one."""
 
+from colo.comm.mesh import Mesh
 from colo.tensor.conversion import Conversion, Link
 from colo.tensor.hooks import Operation, OpHook, TracingHook, use_hooks
-from colo.tensor.mesh import Mesh
 from colo.tensor.parameter import ColoParameter
 from colo.tensor.rebuild import rebuildable
 from colo.tensor.shard import LocalShard

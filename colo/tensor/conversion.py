@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from colo.tensor.collectives import Group, Pending, Split
-from colo.tensor.mesh import Mesh
+from colo.comm.collectives import Group, Pending, Split
+from colo.comm.mesh import Mesh
 from colo.tensor.spec import PARTIAL_SUM, REPLICATED, Layout, Placement, Shard, ShardingSpec, axes_of, cut
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from colo import compat
-from colo.tensor import groups
+from colo.comm import groups
+from colo.comm.mesh import Mesh
 from colo.tensor.conversion import Conversion, gather_full
-from colo.tensor.mesh import Mesh
 from colo.tensor.spec import REPLICATED, Shard, ShardingSpec
 
 if TYPE_CHECKING:

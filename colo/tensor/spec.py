@@ -12,7 +12,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from colo.tensor.mesh import Mesh, world_rank
+from colo.comm.mesh import Mesh, world_rank
+from colo.comm.ranges import Ranges, take
 
 
 class Shard(NamedTuple):
@@ -40,7 +41,6 @@ class Whole(enum.StrEnum):
 REPLICATED, PARTIAL_SUM, PARTIAL_GRAD = Whole.REPLICATED, Whole.PARTIAL_SUM, Whole.PARTIAL_GRAD
 Placement: TypeAlias = Shard | Whole
 Layout: TypeAlias = tuple[Placement, ...]  # one placement for each mesh axis
-Ranges: TypeAlias = tuple[tuple[int, int], ...]  # the start and length of each run of indices
 
 
 def value_layout(layout: Layout) -> Layout:
@@ -85,11 +85,6 @@ def cut(size: int, cuts: Sequence[tuple[int, int]], sections: tuple[int, ...] = 
         ranges.append((base + start * unit, length * unit))
         base += whole
     return tuple(ranges)
-
-
-def take(tensor: torch.Tensor, dim: int, ranges: Ranges) -> torch.Tensor:
-    pieces = [tensor.narrow(dim, start, length) for start, length in ranges]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
 
 @dataclass(frozen=True)

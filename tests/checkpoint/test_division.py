@@ -10,9 +10,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from colo.checkpoint import shards
+from colo.job.trainer import train
 from colo.tensor import REPLICATED, LocalShard, Mesh, Shard, ShardingSpec
-from colo.trainer import train
-from tests.trainer.jobs import Net, assert_matches, make_data, make_job, plain_training, run
+from tests.job.jobs import Net, assert_matches, make_data, make_job, plain_training, run
 
 
 def pieces_on(rank, mesh, tensors):

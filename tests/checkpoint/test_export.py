@@ -15,8 +15,8 @@ from colo.parallel import DiskOffload, Zero
 from colo.precision import BF16
 from colo.reparam import LoRA, WeightNorm
 from colo.tensor import LocalShard, Mesh, ShardingSpec
-from tests.trainer import jobs
-from tests.trainer.jobs import make_data, make_job, run
+from tests.job import jobs
+from tests.job.jobs import make_data, make_job, run
 
 
 @pytest.fixture(scope="module")

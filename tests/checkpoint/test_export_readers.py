@@ -19,10 +19,10 @@ from colo.parallel import Zero
 from colo.reparam import LoRA
 from colo.tasks import CausalLM, ImageClassification, MaskedLM, Seq2Seq, TextClassification
 from tests.data.helpers import save_tokenizer, write_jsonl
+from tests.job import jobs
+from tests.job.jobs import make_data, make_job, run
 from tests.models.helpers import AUTO, DECODER, FAMILIES, SIZES, family, scrambled
 from tests.models.test_sources import rows_for
-from tests.trainer import jobs
-from tests.trainer.jobs import make_data, make_job, run
 
 EXPERTS = {**DECODER, "moe_intermediate_size": 8, "num_experts_per_tok": 2}
 CONVERTED = {

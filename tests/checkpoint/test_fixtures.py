@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from tests.cli_harness import run_cli
-from tests.trainer import jobs
+from tests.job import jobs
 
 FIXTURES = sorted((Path(__file__).parent.parent / "fixtures").glob("format-*"))
 RUN = (
-    *("model=custom", "model._target_=tests.trainer.jobs.Net", "+model.width=8", "device=cpu", "logger=none"),
+    *("model=custom", "model._target_=tests.job.jobs.Net", "+model.width=8", "device=cpu", "logger=none"),
     *("data.path=rows.jsonl", "data.val_fraction=0", "data.seq_len=16", "optim.lr=0.01"),
     *("train.steps=6", "train.batch_size=4", "train.log_every=1"),
 )

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from tests.cli_harness import run_cli, start_cli, wait_for
-from tests.trainer import jobs
-from tests.trainer.jobs import cli_args, metrics, saved_names, summary_of
+from tests.job import jobs
+from tests.job.jobs import cli_args, metrics, saved_names, summary_of
 
 
 def assert_finishes_as_if_unbroken(args, folder, resumed_step, steps):

@@ -11,8 +11,8 @@ from colo.checkpoint import CheckpointSettings, folder
 from colo.optim import Constant
 from colo.parallel import Zero
 from colo.pipeline import OneFOneB
-from tests.trainer import jobs
-from tests.trainer.jobs import assert_matches, exported, make_data, make_job, metrics, run
+from tests.job import jobs
+from tests.job.jobs import assert_matches, exported, make_data, make_job, metrics, run
 
 
 def with_gradients(group):

@@ -10,8 +10,8 @@ from colo.errors import ColoError
 from colo.job import get_ready
 from colo.models import Custom
 from colo.optim import AdamW
-from tests.trainer import jobs
-from tests.trainer.jobs import make_data, make_job, metrics, run
+from tests.job import jobs
+from tests.job.jobs import make_data, make_job, metrics, run
 
 CONFIG = {
     "mesh": "1x1",

@@ -12,8 +12,8 @@ from colo.parallel import FSDP, Auto, DiskOffload, TensorParallel, Zero
 from colo.pipeline import OneFOneB
 from colo.precision import BF16, BF16Master
 from colo.reparam import LoRA, SpectralNorm
-from tests.trainer import jobs
-from tests.trainer.jobs import assert_matches, exported, make_data, make_job, metrics, run
+from tests.job import jobs
+from tests.job.jobs import assert_matches, exported, make_data, make_job, metrics, run
 
 MOMENTUM = SGD(lr=0.3, momentum=0.9)
 LAYOUTS = {

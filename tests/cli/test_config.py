@@ -8,9 +8,9 @@ import yaml
 from hydra.types import RunMode
 from omegaconf import open_dict
 
-from colo.config.build import Request, validate
-from colo.config.loader import fingerprint, make_hydra
-from colo.config.overrides import quote, without_dashes
+from colo.cli.config.build import Request, validate
+from colo.cli.config.loader import fingerprint, make_hydra
+from colo.cli.config.overrides import quote, without_dashes
 from colo.errors import ColoError
 from colo.parallel import Auto, Zero
 from colo.precision import BF16

@@ -7,10 +7,10 @@ import torch
 
 from colo.data.cache import Store
 from colo.job import get_ready
+from colo.job.trainer import train
 from colo.parallel import DDP, TensorParallel
 from colo.pipeline import OneFOneB
-from colo.trainer import train
-from tests.trainer import jobs
+from tests.job import jobs
 
 
 def test_any_run_of_rows_is_padded_as_in_the_whole_batch(tmp_path):

@@ -9,8 +9,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from colo.comm import mesh
 from colo.models import HuggingFace
-from colo.tensor import REPLICATED, Mesh, Shard, ShardingSpec, mesh, spec
+from colo.tensor import REPLICATED, Mesh, Shard, ShardingSpec, spec
 from tests.models.helpers import family, scrambled
 
 needs_counters = pytest.mark.skipif(sys.platform != "linux", reason="counts the bytes that the process reads")

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import colo
+from colo.comm import collectives
 from colo.parallel import DiskOffload, Zero
-from colo.parallel.prefetch import Prefetcher
-from colo.tensor import collectives
+from colo.parallel.weights.prefetch import Prefetcher
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, check, close, start
 from tests.reference import adamw, loss_of, make_batch, make_model, sgd

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from colo.comm.collectives import Group
 from colo.parallel import DDP, Zero
-from colo.tensor.collectives import Group
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, start
 from tests.reference import make_batch, make_model

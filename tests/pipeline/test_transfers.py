@@ -3,7 +3,7 @@
 import pytest
 
 from colo.pipeline import GPipe, Interleaved, OneFOneB, ZeroBubble
-from colo.planner.timetable import Message, Timetable
+from colo.pipeline.timetable import Message, Timetable
 
 
 def run_with_blocking_transfers(timetable):

@@ -5,9 +5,9 @@ import random
 from collections import Counter
 from unittest import mock
 
+from colo.comm.collectives import Group
 from colo.engine import planning
-from colo.planner.search import Search, Solution
-from colo.tensor.collectives import Group
+from colo.planner.search.search import Search, Solution
 
 
 @contextlib.contextmanager

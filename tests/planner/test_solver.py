@@ -16,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 import colo
 from colo import tracing
 from colo.parallel import Auto
-from colo.planner import LocalCluster, measure
-from colo.planner.search import Search
+from colo.planner import LocalCluster
+from colo.planner.cost import measure
+from colo.planner.search.search import Search
 from tests.harness import run_on_ranks
 from tests.parity import CLUSTER, assert_matches, check, plan_of, start
 from tests.planner.forcing import forced, one_capture
@@ -227,7 +228,7 @@ def test_a_label_outside_the_vocabulary_is_an_error_in_the_fused_head():
 
 
 def test_the_fused_head_in_several_chunks_matches_one_process():
-    with mock.patch("colo.planner.fused_head.chunk_rows", return_value=7):
+    with mock.patch("colo.kernels.loss_head.chunk_rows", return_value=7):
         assert_matches(make_model("stack"), [make_batch("stack")] * 2, micro_batches=2, evaluate=make_batch("stack", 5))
 
 
@@ -240,7 +241,7 @@ def _with_unlike_chunks(rest):
         }
 
     with (
-        mock.patch("colo.planner.fused_head.chunk_rows", return_value=5),
+        mock.patch("colo.kernels.loss_head.chunk_rows", return_value=5),
         forced(lambda node: _data_parallel(node, rest)),
     ):
         engine = assert_matches(

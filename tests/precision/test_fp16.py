@@ -11,10 +11,10 @@ from torch import nn
 import colo
 from colo.precision import FP16
 from tests.harness import run_on_ranks
+from tests.job import jobs
 from tests.parity import start
 from tests.precision.test_updates import Dot
 from tests.reference import adamw, make_batch, make_model, sgd, train_plainly
-from tests.trainer import jobs
 
 
 def _close_to_fp32(name, settings):

@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from colo.comm import collectives
 from colo.errors import ColoError
-from colo.tensor import PARTIAL_SUM, REPLICATED, Conversion, Link, Mesh, Shard, ShardingSpec, collectives
+from colo.tensor import PARTIAL_SUM, REPLICATED, Conversion, Link, Mesh, Shard, ShardingSpec
 from tests.harness import run_on_ranks
 
 

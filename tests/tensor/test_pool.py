@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
+from colo.comm import pool
 from colo.precision import BF16
-from colo.tensor import pool
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, start
 from tests.reference import make_batch, make_model

@@ -12,8 +12,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 from colo.errors import ColoError
 from colo.tracking import WandB
 from tests.cli_harness import run_cli, start_cli
-from tests.trainer import jobs
-from tests.trainer.jobs import cli_args, make_data, make_job, metrics, run
+from tests.job import jobs
+from tests.job.jobs import cli_args, make_data, make_job, metrics, run
 
 
 def read_offline_run(path):

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from colo import compat
+from colo.kernels import operators as kernels
 from colo.parallel.graphs import opaque
 from colo.parallel.graphs.emit import Emitter, Runtime, Seed, own_part, plain_weight
 from colo.parallel.graphs.wiring import Call, Layouts, Operand
-from colo.parallel.traffic import ManagedWeight
-from colo.planner import kernels
-from colo.planner.costs import conversions
+from colo.parallel.weights.traffic import ManagedWeight
+from colo.planner.cost.pricing import conversions
 from colo.planner.graph import Operator, Sizes, Value
 from colo.planner.handlers import Site, handler_for
 from colo.tensor import Conversion, Shard, ShardingSpec

@@ -11,17 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from colo.comm.mesh import world_rank
+from colo.kernels import operators as kernels
 from colo.parallel.graphs.wiring import Call, Layouts, Operand
-from colo.parallel.traffic import ManagedWeight
 from colo.parallel.weights.fetcher import Fetcher
-from colo.planner import kernels
-from colo.planner.costs import conversions
+from colo.parallel.weights.inventory import Inventory
+from colo.parallel.weights.traffic import ManagedWeight
+from colo.planner.cost.pricing import conversions
 from colo.planner.graph import Operator, Sizes, Value, as_call, substitute
 from colo.planner.handlers import Site, handler_for
-from colo.planner.inventory import Inventory
 from colo.tensor import Shard
 from colo.tensor.conversion import Converted
-from colo.tensor.mesh import world_rank
 from colo.tensor.seeds import reseed
 
 Converter = Callable[[Any], Tensor]

@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colo import compat
+from colo.comm import pool
 from colo.errors import ColoError
+from colo.kernels.operators import as_rows
 from colo.kernels.products import add_product, wide_product
-from colo.parallel.prefetch import Prefetcher
-from colo.parallel.traffic import ManagedWeight, Traffic
-from colo.planner.kernels import as_rows
-from colo.tensor import PARTIAL_SUM, Conversion, ShardingSpec, pool, rebuildable
+from colo.parallel.weights.prefetch import Prefetcher
+from colo.parallel.weights.traffic import ManagedWeight, Traffic
+from colo.tensor import PARTIAL_SUM, Conversion, ShardingSpec, rebuildable
 from colo.tensor.conversion import Converted
 from colo.tensor.spec import gradient_layout, value_layout
 

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from colo.parallel.weight import Weight
-from colo.peers import SharedError
+from colo.comm.collectives import Group
+from colo.comm.mesh import world_rank, world_size
+from colo.comm.peers import SharedError
+from colo.parallel.weights.weight import Weight
 from colo.planner.plan import Plan
-from colo.tensor.collectives import Group
-from colo.tensor.mesh import world_rank, world_size
 
 _PIECE = 1 << 22
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from colo.tensor.collectives import Group
+from colo.comm.collectives import Group
 
 
 class Round(NamedTuple):

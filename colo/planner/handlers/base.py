@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from colo.comm.collectives import Group
 from colo.kernels.products import grouped_product
 from colo.planner.graph import Operator, Sizes, Value, rows_in
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, REPLICATED, Mesh, Shard, ShardingSpec
-from colo.tensor.collectives import Group
 from colo.tensor.conversion import Move
 from colo.tensor.spec import Layout, Placement, axes_of
 

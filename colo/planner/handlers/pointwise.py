@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from colo.planner import kernels
+from colo.kernels import operators as kernels
 from colo.planner.graph import Operator, Value
 from colo.planner.handlers.base import OperatorHandler, Site, Strategy, aten, broadcast, by_label, register_handler
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM

@@ -7,7 +7,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from colo.planner.fused_head import chunk_rows
+from colo.kernels.loss_head import chunk_rows
+from colo.kernels.operators import Window
 from colo.planner.graph import Operator, Value
 from colo.planner.handlers.base import (
     Labels,
@@ -19,7 +20,6 @@ from colo.planner.handlers.base import (
     by_label,
     register_handler,
 )
-from colo.planner.kernels import Window
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, Shard
 from colo.tensor.conversion import Move
 

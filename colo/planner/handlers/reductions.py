@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from colo.planner import kernels
+from colo.kernels import operators as kernels
 from colo.planner.graph import Operator, Value, signature
 from colo.planner.handlers.base import (
     OperatorHandler,

@@ -1,0 +1,230 @@
+"""All that an optimizer remembers between steps, in a form that can be restored on another layout.
+
+It comes in two parts. The tensors that it keeps for each weight are shards, like the weights themselves. The rest is
+small and the same on every rank, so it is pickled: step counts, the lists and dicts around those tensors, and whatever
+the optimizer has written into its parameter groups or onto itself.
+"""
+
+from __future__ import annotations
+
+import io
+import logging
+import numbers
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from colo.parallel.weights.weight import Weight
+from colo.precision.update import Updater
+from colo.tensor import LocalShard, ShardingSpec
+
+logger = logging.getLogger(__name__)
+
+SavedTensors: TypeAlias = Mapping[tuple[str, str], tuple[tuple[int, ...], torch.dtype]]
+"""The shape and dtype of each saved tensor, by weight name and state key."""
+
+Values: TypeAlias = dict[tuple[str, str], dict[Any, bytes]]
+"""Pickles by key, for each place that holds state.
+
+The places are ("state", weight name), ("group", weight name), and ("optimizer", "attributes" or "state" or "own").
+A group goes by the names of its weights, because its index may differ between pipeline stages.
+"""
+
+# The update hands these to a fused kernel as attributes of the optimizer, anew for each step.
+_SET_BY_THE_UPDATE = ("grad_scale", "found_inf")
+_PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
+
+
+class OptimizerState:
+    """Make it before the first step: an entry of a group that still has its first value is a setting, and not state.
+
+    Settings are not saved, so a resumed run takes them from its own config.
+    """
+
+    def __init__(self, updater: Updater, weights: Mapping[str, Weight], *, is_whole: bool) -> None:
+        """`is_whole` says that every rank's optimizer has all of every weight."""
+        self._optimizer, self._handles, self._weights = updater.optimizer, updater.handles, weights
+        self._first_groups = [_pickle_entries(_options(group)) for group in self._optimizer.param_groups]
+        self._first_attributes = _pickle_entries(self._attributes())
+        # A wrapper such as Lookahead keeps state where only its own `state_dict` finds it. That names no weight and
+        # no shard, so it fits only an optimizer that has everything.
+        has_own_format = type(self._optimizer).state_dict is not torch.optim.Optimizer.state_dict
+        self._uses_own_format = has_own_format and is_whole
+
+    def shards(self) -> dict[tuple[str, str], LocalShard]:
+        """This rank's tensors, by weight name and state key. One inside a list or dict has the key `<key>.<number>`."""
+        shards = {}
+        for name, handle in self._handles.items():
+            weight = self._weights[name]
+            _, tensors = self._take_apart(handle)
+            for key, tensor in tensors.items():
+                if tensor.shape == handle.shape:
+                    shards[name, key] = weight.view_of(tensor)
+                else:
+                    if tensor.numel() == handle.numel() > 1 and tuple(handle.shape) != weight.shape:
+                        logger.warning(
+                            "The optimizer's %r for %s is not shaped like that weight's shard, so it is saved as if "
+                            "all ranks had the same, and a resume differs from one device. Use parallel=ddp.",
+                            key,
+                            name,
+                        )
+                    replicated = ShardingSpec.split(weight.spec.mesh)
+                    shards[name, key] = LocalShard.of(tensor, replicated, tuple(tensor.shape))
+        return shards
+
+    def values(self) -> Values:
+        """A copy of everything that `shards` leaves out."""
+        values: Values = {}
+        names = {handle: name for name, handle in self._handles.items()}
+        for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=False):
+            changed = _changed(_pickle_entries(_options(group)), first)
+            for handle in group["params"]:
+                if handle in names:
+                    values["group", names[handle]] = changed
+        for name, handle in self._handles.items():
+            values["state", name], _ = self._take_apart(handle)
+        of_no_weight = {key: value for key, value in self._optimizer.state.items() if not isinstance(key, Tensor)}
+        values["optimizer", "state"] = _pickle_entries(of_no_weight)
+        values["optimizer", "attributes"] = _changed(_pickle_entries(self._attributes()), self._first_attributes)
+        if self._uses_own_format:
+            values["optimizer", "own"] = _pickle_entries(self._optimizer.state_dict())
+        return values
+
+    def make_room(self, saved: SavedTensors) -> None:
+        """The first step of restoring: replace the state with blank tensors, for `shards` to be written into."""
+        self._optimizer.state.clear()
+        for (name, key), (shape, dtype) in saved.items():
+            if name in self._handles:
+                self._optimizer.state[self._handles[name]][key] = self._blank(self._weights[name], tuple(shape), dtype)
+
+    def load_values(self, values: Values, device: torch.device) -> None:
+        """The last step of restoring: put the tensors back in their containers, beside everything else."""
+        optimizer = self._optimizer
+        for name, handle in self._handles.items():
+            if pickles := values.get(("state", name)):
+                tensors = optimizer.state[handle]
+                optimizer.state[handle] = {key: _loads(data, tensors.__getitem__) for key, data in pickles.items()}
+        optimizer.state.update(_unpickle_entries(values["optimizer", "state"], device))
+
+        if self._uses_own_format and ("optimizer", "own") in values:
+            settings = [_options(group) for group in optimizer.param_groups]
+            optimizer.load_state_dict(_unpickle_entries(values["optimizer", "own"], device))
+            for group, own_settings in zip(optimizer.param_groups, settings, strict=True):
+                group.update(own_settings)
+
+        names = {handle: name for name, handle in self._handles.items()}
+        for group in optimizer.param_groups:
+            if group["params"] and group["params"][0] in names:
+                group.update(_unpickle_entries(values.get(("group", names[group["params"][0]]), {}), device))
+        vars(optimizer).update(_unpickle_entries(values["optimizer", "attributes"], device))
+
+    def _take_apart(self, handle: Tensor) -> tuple[dict[Any, bytes], dict[str, Tensor]]:
+        """One weight's state as pickles in which a key stands for each tensor, and the tensors by those keys."""
+        pickles: dict[Any, bytes] = {}
+        tensors: dict[str, Tensor] = {}
+        for key, value in self._optimizer.state.get(handle, {}).items():
+            try:
+                pickles[key], inside = _pickle_around_tensors(str(key), value)
+            except _PICKLING_ERRORS as error:
+                logger.warning("The optimizer's %r cannot be saved (%s), so a resumed run will lack it.", key, error)
+                continue
+            tensors |= inside
+        return pickles, tensors
+
+    def _attributes(self) -> dict[str, Any]:
+        """The numbers that the optimizer keeps on itself, such as a count of steps."""
+        attributes = {}
+        for name, value in vars(self._optimizer).items():
+            is_number = isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.numel() == 1)
+            if is_number and name not in _SET_BY_THE_UPDATE:
+                attributes[name] = value
+        return attributes
+
+    def _blank(self, weight: Weight, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if shape and shape == weight.shape:
+            return weight.memory.allocate(weight.store.value.shape, dtype)
+        # Step counts stay on the CPU unless the optimizer's kernel reads them.
+        kernel_reads = any(group.get("fused") or group.get("capturable") for group in self._optimizer.param_groups)
+        if shape or kernel_reads:
+            return torch.zeros(shape, dtype=dtype, device=weight.memory.device)
+        return torch.zeros((), dtype=dtype, device="cpu")
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _changed(now: Mapping[Any, bytes], first: Mapping[Any, bytes]) -> dict[Any, bytes]:
+    return {key: data for key, data in now.items() if first.get(key) != data}
+
+
+def _pickle_around_tensors(key: str, value: Any) -> tuple[bytes, dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+    key = key.replace("/", "|")  # a checkpoint puts a slash between the weight's name and the key
+
+    def set_aside(tensor: Tensor) -> str:
+        tensor_key = key if tensor is value else f"{key}.{len(tensors)}"
+        tensors[tensor_key] = tensor
+        return tensor_key
+
+    return _dumps(value, set_aside), tensors
+
+
+def _pickle_entries(entries: Mapping[Any, Any]) -> dict[Any, bytes]:
+    """Each value with its tensors inside it. What cannot be pickled, such as a lambda, is taken for a setting."""
+
+    def by_value(tensor: Tensor) -> tuple[bytes, bool]:
+        content = io.BytesIO()
+        torch.save(tensor.detach().to("cpu", copy=True), content)
+        return content.getvalue(), tensor.is_cpu
+
+    pickles = {}
+    for key, value in entries.items():
+        try:
+            pickles[key] = _dumps(value, by_value)
+        except _PICKLING_ERRORS:
+            continue
+    return pickles
+
+
+def _unpickle_entries(pickles: Mapping[Any, bytes], device: torch.device) -> dict[Any, Any]:
+    """A tensor that was on the saving rank's GPU comes back on `device`."""
+
+    def from_value(saved: tuple[bytes, bool]) -> Tensor:
+        content, was_on_cpu = saved
+        tensor = torch.load(io.BytesIO(content), weights_only=True)
+        return tensor if was_on_cpu else tensor.to(device)
+
+    return {key: _loads(data, from_value) for key, data in pickles.items()}
+
+
+def _dumps(value: Any, stand_in: Callable[[Tensor], Any]) -> bytes:
+    """`pickle.dumps`, with `stand_in(tensor)` in place of each tensor, however deep it lies."""
+    content = io.BytesIO()
+    _Pickler(content, stand_in).dump(value)
+    return content.getvalue()
+
+
+def _loads(data: bytes, tensor_for: Callable[[Any], Tensor]) -> Any:
+    return _Unpickler(io.BytesIO(data), tensor_for).load()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, stand_in: Callable[[Tensor], Any]) -> None:
+        super().__init__(file)
+        self._stand_in = stand_in
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._stand_in(value) if isinstance(value, Tensor) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, tensor_for: Callable[[Any], Tensor]) -> None:
+        super().__init__(file)
+        self._tensor_for = tensor_for
+
+    def persistent_load(self, stand_in: Any) -> Tensor:
+        return self._tensor_for(stand_in)

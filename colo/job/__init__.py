@@ -1,0 +1,8 @@
+"""One run: what it is made of, and the loop that trains it.
+
+Start with `job`, which holds a run's components, and then read `trainer`. `check` is `mode=check`.
+"""
+
+from colo.job.job import Job, Ready, TrainSettings, get_ready, show_plan
+
+__all__ = ["Job", "Ready", "TrainSettings", "get_ready", "show_plan"]

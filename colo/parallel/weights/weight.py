@@ -1,0 +1,71 @@
+"""The narrow view through which clipping, the optimizer and checkpoints see a parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from colo.pipeline.weight_runtime import WeightRuntime
+from colo.precision.stores import Memory, Store
+from colo.tensor import LocalShard, ShardingSpec
+
+ReadShare = Callable[[str, ShardingSpec], Tensor]  # this rank's share of a weight's starting value, in fp32
+
+
+@dataclass(eq=False)
+class Weight:
+    """One weight, tied or not: this rank's shard of it and of its fully reduced fp32 gradient."""
+
+    name: str
+    shape: tuple[int, ...]
+    spec: ShardingSpec
+    trainable: bool
+    store: Store
+    memory: Memory
+    grad: Tensor | None = None
+
+    def read(self) -> Tensor:
+        exact = self.store.read()
+        if self.memory.offloaded:
+            exact = exact.clone()
+            self.memory.release(*self.store.tensors)
+        return exact
+
+    def write(self, exact: Tensor) -> None:
+        self.store.write(exact)
+        self.memory.release(*self.store.tensors)
+
+    def free(self) -> None:
+        """Release the memory even where FSDP2 or a compiled block still refers to it."""
+        for tensor in (*self.store.tensors, *([] if self.grad is None else [self.grad])):
+            if tensor.untyped_storage().resizable():
+                tensor.untyped_storage().resize_(0)
+        self.grad = None
+        del self.store
+
+    def shard(self) -> LocalShard:
+        return LocalShard(self.shape, torch.float32, self.spec, self.read, self.write)
+
+    def view_of(self, state: Tensor) -> LocalShard:
+        """The shard of some optimizer state that is laid out like this weight."""
+        like = Weight(self.name, self.shape, self.spec, False, Store(state), self.memory)
+        return LocalShard(self.shape, state.dtype, self.spec, like.read, like.write)
+
+
+class ShardedModel(WeightRuntime, Protocol):
+    """What the engine needs from a strategy."""
+
+    weights: dict[str, Weight]
+
+    def take_changes(self) -> None:
+        """Take over, or refuse, what the caller has done to the model's weights since the engine last ran."""
+
+    def show_changes(self) -> None:
+        """After an update, refresh the copies of weights that the caller still holds."""
+
+    def allow_for(self, changed_weights: list[str], uses_data: bool) -> None:
+        """Allow for, or refuse, a forward pass that changes the weights at these paths, or takes a tensor's `.data`."""

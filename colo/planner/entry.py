@@ -1,0 +1,29 @@
+"""What the planner knows of a model's weights and buffers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One weight or buffer, however many modules hold it."""
+
+    name: str  # a reparameterization's tensors are "<weight>.<part>"
+    paths: tuple[str, ...]  # every place in the module tree that holds it
+    shape: tuple[int, ...]
+    trainable: bool = False
+    matrix: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+class Entries(Protocol):
+    """All of a model's entries, by name. `colo.parallel.weights.inventory` lists them."""
+
+    weights: dict[str, Entry]
+    buffers: dict[str, Entry]
