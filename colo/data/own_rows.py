@@ -10,7 +10,7 @@ from torch import Tensor
 
 from colo.comm.collectives import Group
 from colo.data.corpus import Selection
-from colo.pipeline.dealing import GlobalBatch
+from colo.pipeline.micro_batches import GlobalBatch
 
 
 class OwnRows(GlobalBatch):

@@ -29,7 +29,7 @@ from colo.host.tuning import keep_freed_memory, on_own_core
 from colo.parallel.weights.inventory import Inventory, install
 from colo.parallel.weights.weight import ShardedModel, Weight
 from colo.pipeline import batches
-from colo.pipeline.dealing import GlobalBatch, WholeBatch
+from colo.pipeline.micro_batches import GlobalBatch, WholeBatch
 from colo.planner.plan import Plan
 from colo.precision.update import Updater
 from colo.tensor import LocalShard
@@ -175,8 +175,8 @@ class Engine:
 
     def _own_rows(self, rows: int, training: bool) -> list[range]:
         """The runs of a global batch that this rank will read, if each of its micro-batches has targets."""
-        dealt = self._passes.deal(np.ones(rows), training)
-        runs = [micro.rows if micro.share else range(0) for micro in dealt.mine]
+        split = self._passes.split_batch(np.ones(rows), training)
+        runs = [micro.rows if micro.share else range(0) for micro in split.mine]
         return [self._programs.own_part(run) for run in runs] if self._programs else runs
 
     def timeline(self) -> dict[str, Any] | None:
@@ -228,9 +228,9 @@ class Engine:
         targets = batch.counts.sum().item()
         if not targets:
             return {}, 0
-        dealt = self._passes.deal(batch.counts, training)
+        split = self._passes.split_batch(batch.counts, training)
         purpose = Purpose.TRAINING if training else Purpose.EVALUATION
-        return self._passes.run(batch, dealt, purpose, (self.setup.seed, self.steps)), targets
+        return self._passes.run(batch, split, purpose, (self.setup.seed, self.steps)), targets
 
     def _rehearse_example(self, example: Any) -> None:
         """An example may be there only for its shapes. The first real batch is then rehearsed instead."""

@@ -17,9 +17,9 @@ from colo.comm.mesh import world_rank
 from colo.engine.programs import Programs
 from colo.kernels import attention
 from colo.parallel.weights.weight import ShardedModel
-from colo.pipeline.dealing import Deal, GlobalBatch, deal
+from colo.pipeline.micro_batches import BatchSplit, GlobalBatch, split_batch
 from colo.pipeline.objective import Objective
-from colo.pipeline.runner import Runner, WholeModel, Work
+from colo.pipeline.runner import MicroBatchWork, Runner, WholeModel
 from colo.pipeline.timeline import Timeline
 from colo.pipeline.timetable import Timetable
 from colo.planner.plan import Plan
@@ -39,7 +39,7 @@ class Purpose(enum.Enum):
 
 
 class Passes:
-    """Every method but `deal` is collective."""
+    """Every method but `split_batch` is collective."""
 
     def __init__(
         self,
@@ -54,15 +54,15 @@ class Passes:
         self._device, self._loss_scale = device, loss_scale
         self.timeline: Timeline | None = None  # of a pipeline's latest training step
 
-    def deal(self, counts: np.ndarray, training: bool) -> Deal:
+    def split_batch(self, counts: np.ndarray, training: bool) -> BatchSplit:
         plan = self._plan
         exact_count = bool(plan.pipeline and training)
-        return deal(counts, plan.data_ranks, world_rank() % plan.data_ranks, plan.micro_batches, exact_count)
+        return split_batch(counts, plan.data_ranks, world_rank() % plan.data_ranks, plan.micro_batches, exact_count)
 
     def run(
         self,
         batch: GlobalBatch,
-        dealt: Deal,
+        split: BatchSplit,
         purpose: Purpose,
         seed: tuple[int, int],
         watching: AbstractContextManager[Any] | None = None,
@@ -71,16 +71,16 @@ class Passes:
         plan, with_metrics = self._plan, purpose is Purpose.EVALUATION
         found = None
         if self._programs:
-            found = self._programs.stages_for(batch, dealt, with_metrics, may_compile=purpose is Purpose.TRAINING)
+            found = self._programs.stages_for(batch, split, with_metrics, may_compile=purpose is Purpose.TRAINING)
         if found is None:
             copies = plan.stage_mesh.size // plan.data_ranks
             own_forward = WholeModel(self._objective, self._device, with_metrics, copies)
-            found = [(batch.take(micro_batch.rows), {0: own_forward}) for micro_batch in dealt.mine]
+            found = [(batch.take(micro_batch.rows), {0: own_forward}) for micro_batch in split.mine]
 
         work = []
-        for number, (micro_batch, (inputs, stages)) in enumerate(zip(dealt.mine, found, strict=True)):
+        for number, (micro_batch, (inputs, stages)) in enumerate(zip(split.mine, found, strict=True)):
             own_seed = derive(*seed, world_rank() % plan.data_ranks, number)
-            work.append(Work(inputs, micro_batch.share, own_seed, stages, self._objective.model))
+            work.append(MicroBatchWork(inputs, micro_batch.share, own_seed, stages, self._objective.model))
         scale = self._loss_scale.value if self._loss_scale else None
         runner = Runner(self._sharded, plan.mesh, self._timetable(purpose, len(work)), work, self._device, scale)
         if plan.pipeline and purpose is Purpose.TRAINING:

@@ -21,7 +21,7 @@ from colo.errors import ColoError
 from colo.host.tuning import calm_gloo_threads, keep_freed_memory
 from colo.parallel import FSDP, blocks
 from colo.parallel.fsdp import FullyShardedModel
-from colo.parallel.graphs.emit import Runtime
+from colo.parallel.lowering.emit import Runtime
 from colo.parallel.managed import ManagedModel
 from colo.parallel.recomputation import recompute
 from colo.parallel.weights.inventory import Inventory

@@ -16,11 +16,11 @@ from colo.comm.joining import on_first_rank
 from colo.engine.setup import Setup
 from colo.engine.tracing import Assumptions, batch_signature, graph_of
 from colo.errors import ColoError
-from colo.parallel.graphs.emit import Runtime
-from colo.parallel.lowering import LoweredStage, Lowering
+from colo.parallel.lowering.emit import Runtime
+from colo.parallel.lowering.stages import LoweredStage, Lowering
 from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
-from colo.pipeline.dealing import Deal, GlobalBatch
+from colo.pipeline.micro_batches import BatchSplit, GlobalBatch
 from colo.pipeline.runner import Stage, upload
 from colo.pipeline.timetable import Timetable
 from colo.planner import Plan, plan_file
@@ -108,7 +108,7 @@ class Programs:
         return rows[start : start + length]
 
     def stages_for(
-        self, batch: GlobalBatch, dealt: Deal, with_metrics: bool, may_compile: bool
+        self, batch: GlobalBatch, split: BatchSplit, with_metrics: bool, may_compile: bool
     ) -> list[tuple[list[Tensor], Mapping[int, Stage]]] | None:
         """Collective: this rank's inputs and stages for each micro-batch, or None if the model's own forward must run.
 
@@ -118,7 +118,7 @@ class Programs:
         measures = with_metrics and self._setup.metrics is not None
         valid = self._still_valid()
         found = {}
-        for size in dealt.sizes:
+        for size in split.sizes:
             outline = batch.outline(size)
             shapes = tuple(tuple(tensor.shape) for tensor in batches.tensors_in(outline))
             signature = batch_signature(outline)
@@ -129,9 +129,9 @@ class Programs:
             valid.append(captured)
             found[size] = captured.program, shapes
         compiles = may_compile and self._setup.compile
-        self.output_names = list(found[dealt.sizes[0]][0].graph.outputs)
+        self.output_names = list(found[split.sizes[0]][0].graph.outputs)
         work: list[tuple[list[Tensor], Mapping[int, Stage]]] = []
-        for rows, _ in dealt.mine:
+        for rows, _ in split.mine:
             program, shapes = found[len(rows)]
             work.append((self._inputs(program, batch, rows), self._lower(program, shapes, compiles)))
         return work

@@ -28,7 +28,7 @@ from colo.engine.watcher import Watcher
 from colo.errors import ColoError, place_in_own_code
 from colo.parallel.weights.weight import ShardedModel
 from colo.pipeline import batches
-from colo.pipeline.dealing import Deal, MicroBatch, WholeBatch, piece_bounds
+from colo.pipeline.micro_batches import BatchSplit, MicroBatch, WholeBatch, micro_batch_bounds
 from colo.planner.plan import Plan
 from colo.tensor.python_state import without_a_trace
 
@@ -93,7 +93,7 @@ class Rehearsal:
     def _choose_pieces(self, batch: WholeBatch) -> list[list[int]]:
         """Of the batch's real pieces, the two whose labels differ most."""
         pieces = []
-        for bounds in piece_bounds(len(batch.counts), self._plan.data_ranks, self._plan.micro_batches):
+        for bounds in micro_batch_bounds(len(batch.counts), self._plan.data_ranks, self._plan.micro_batches):
             for start, stop in pairwise(bounds.tolist()):
                 if batch.counts[start:stop].any():
                     pieces.append(list(range(start, stop)))
@@ -174,10 +174,10 @@ class Rehearsal:
 
     def _trial(self, batch: WholeBatch, rows: list[int], purpose: Purpose, watcher: Watcher) -> _Trial:
         piece = WholeBatch(batches.copy_rows(batch.batch, rows, batch.dims), batch.counts[rows], batch.dims)
-        dealt = Deal([MicroBatch(range(len(rows)), 1 / self._plan.data_ranks)], [len(rows)])
+        split = BatchSplit([MicroBatch(range(len(rows)), 1 / self._plan.data_ranks)], [len(rows)])
         for weight in self._sharded.weights.values():
             weight.grad = None
-        totals = self._passes.run(piece, dealt, purpose, (self._setup.seed, 0), watcher.watching())
+        totals = self._passes.run(piece, split, purpose, (self._setup.seed, 0), watcher.watching())
         loss = self._passes.sum_over_ranks([totals.get("loss")]).item()
 
         samples = [torch.zeros(0)]

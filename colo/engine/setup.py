@@ -13,7 +13,7 @@ from colo.parallel import DDP, FSDP, Auto, DiskOffload, HostOffload, TensorParal
 from colo.parallel.strategies import Parallel
 from colo.pipeline import GPipe, Interleaved, OneFOneB, ZeroBubble
 from colo.pipeline.objective import TARGET_RULES, CountTargets, Metrics
-from colo.pipeline.schedules import Schedule
+from colo.pipeline.schedules import PipelineSchedule
 from colo.planner import Cluster, LocalCluster
 from colo.precision import BF16, FP16, FP32, BF16Master, Precision
 from colo.reparam import LoRA, Reparameterization, SpectralNorm, WeightNorm
@@ -40,7 +40,7 @@ class Setup:
     mesh: Mesh = field(default_factory=lambda: Mesh((1,)))
     parallel: Parallel = field(default_factory=Auto)
     precision: Precision = field(default_factory=FP32)
-    pipeline: Schedule | None = None
+    pipeline: PipelineSchedule | None = None
     reparam: Reparameterization | None = None
     offload: HostOffload | DiskOffload | None = None
     cluster: Cluster | LocalCluster | None = None

@@ -18,10 +18,10 @@ from colo.comm.mesh import world_rank
 from colo.errors import ColoError
 from colo.parallel import blocks
 from colo.parallel.weights import changes
+from colo.parallel.weights.collectives import ManagedWeight, WeightCollectives, in_buckets
 from colo.parallel.weights.fetch_on_use import FetchOnUse
 from colo.parallel.weights.fetcher import Fetcher
 from colo.parallel.weights.inventory import Inventory, install
-from colo.parallel.weights.traffic import ManagedWeight, Traffic, in_buckets
 from colo.parallel.weights.weight import ReadShare, Weight
 from colo.planner.plan import Plan
 from colo.precision import Precision
@@ -70,7 +70,9 @@ class ManagedModel:
         self._installed = dict(model.named_parameters(remove_duplicate=False))
         self._changed_in_forward: list[ManagedWeight] = []
         eager = plan.program is None
-        self._traffic = Traffic(list(managed.values()), plan.stage_mesh, device, int(bucket_mb * 2**20), eager)
+        self._traffic = WeightCollectives(
+            list(managed.values()), plan.stage_mesh, device, int(bucket_mb * 2**20), eager
+        )
         by_parameter = {id(self._parameters[name]): weight for name, weight in managed.items()}
         self.fetcher = Fetcher(self._traffic, device, precision.is_emulated(device.type))
         # As many as a block has between two of its collectives.

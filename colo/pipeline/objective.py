@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from colo.errors import ColoError
 from colo.pipeline import batches
-from colo.pipeline.dealing import WholeBatch
+from colo.pipeline.micro_batches import WholeBatch
 
 CountTargets: TypeAlias = Callable[[Any], Tensor]
 Metrics: TypeAlias = Callable[[Any, Any], Mapping[str, Tensor]]

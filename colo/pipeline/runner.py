@@ -51,7 +51,7 @@ class WholeModel:
         return []
 
 
-class Work(NamedTuple):
+class MicroBatchWork(NamedTuple):
     """One micro-batch, with this rank's stages for it."""
 
     batch: Any  # on the host
@@ -76,7 +76,7 @@ class Runner:
         model: WeightRuntime,
         mesh: Mesh,
         timetable: Timetable,
-        work: Sequence[Work],
+        work: Sequence[MicroBatchWork],
         device: torch.device,
         loss_scale: Tensor | None = None,
     ) -> None:

@@ -12,7 +12,7 @@ from colo.pipeline.timetable import Timetable
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
+class PipelineSchedule:
     """Each of ``cuts`` names the module that starts a stage after the first. By default the planner balances them."""
 
     name: ClassVar[str]
@@ -47,8 +47,11 @@ class Schedule:
         return timetable if timetable.micro_batches == micro_batches else None
 
 
+Schedule = PipelineSchedule  # its released name
+
+
 @dataclass(frozen=True, kw_only=True)
-class GPipe(Schedule):
+class GPipe(PipelineSchedule):
     """All forward passes, then all backward passes."""
 
     name = "gpipe"
@@ -56,7 +59,7 @@ class GPipe(Schedule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OneFOneB(Schedule):
+class OneFOneB(PipelineSchedule):
     """One forward, one backward: a stage holds at most as many micro-batches as there are stages."""
 
     name = "1f1b"
@@ -64,7 +67,7 @@ class OneFOneB(Schedule):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Interleaved(Schedule):
+class Interleaved(PipelineSchedule):
     """1F1B with several shorter stages on each rank, for a smaller bubble."""
 
     name = "interleaved"

@@ -19,7 +19,7 @@ MOVED = {
     "colo.parallel.fetch": "colo.parallel.weights.fetcher",
     "colo.parallel.offload": "colo.parallel.weights.offload",
     "colo.parallel.prefetch": "colo.parallel.weights.prefetch",
-    "colo.parallel.traffic": "colo.parallel.weights.traffic",
+    "colo.parallel.traffic": "colo.parallel.weights.collectives",
     "colo.parallel.weight": "colo.parallel.weights.weight",
     "colo.paths": "colo.host.paths",
     "colo.peers": "colo.comm.peers",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from colo.pipeline.dealing import deal
+from colo.pipeline.micro_batches import split_batch
 from colo.pipeline.objective import Objective
 
 
@@ -11,5 +11,5 @@ def test_targets_are_counted_along_the_declared_batch_dimension(targets, counts)
     objective = Objective(torch.nn.Identity(), targets, dims={"labels": 1})
     found = objective.counted({"labels": time_major}).counts
     assert found.tolist() == counts
-    dealt = deal(found, data_ranks=1, rank=0, micro_batches=2, exact_count=True)
-    assert [micro_batch.share for micro_batch in dealt.mine] == [count / sum(counts) for count in counts]
+    split = split_batch(found, data_ranks=1, rank=0, micro_batches=2, exact_count=True)
+    assert [micro_batch.share for micro_batch in split.mine] == [count / sum(counts) for count in counts]

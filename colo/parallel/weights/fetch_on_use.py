@@ -12,8 +12,8 @@ from torch import Tensor
 from colo import compat
 from colo.kernels.products import grouped_product
 from colo.parallel.weights.changes import refusal_of_change_in_forward
+from colo.parallel.weights.collectives import ManagedWeight
 from colo.parallel.weights.fetcher import Fetcher
-from colo.parallel.weights.traffic import ManagedWeight
 from colo.tensor import ColoParameter, Operation, OpHook
 from colo.tensor.hooks import replace_tensors, tensors_in
 

@@ -16,8 +16,8 @@ from colo.comm import pool
 from colo.errors import ColoError
 from colo.kernels.operators import as_rows
 from colo.kernels.products import add_product, wide_product
+from colo.parallel.weights.collectives import ManagedWeight, WeightCollectives
 from colo.parallel.weights.prefetch import Prefetcher
-from colo.parallel.weights.traffic import ManagedWeight, Traffic
 from colo.tensor import PARTIAL_SUM, Conversion, ShardingSpec, rebuildable
 from colo.tensor.conversion import Converted
 from colo.tensor.spec import gradient_layout, value_layout
@@ -32,7 +32,7 @@ class _Narrowed(NamedTuple):
 class Fetcher:
     """Lowered graphs call it directly, and eager code through `FetchOnUse`. Autograd never keeps a fetched copy."""
 
-    def __init__(self, traffic: Traffic, device: torch.device, narrow_products: bool) -> None:
+    def __init__(self, traffic: WeightCollectives, device: torch.device, narrow_products: bool) -> None:
         self._traffic, self._device = traffic, device
         self.prefetcher = Prefetcher(traffic)
         self.narrow_products = narrow_products  # keep the operands and results of fp32 products in bf16

@@ -6,7 +6,7 @@ import math
 
 from torch import Tensor
 
-from colo.parallel.weights.traffic import Arrival, ManagedWeight, Traffic
+from colo.parallel.weights.collectives import ManagedWeight, PendingGather, WeightCollectives
 
 # How many recorded uses a step may skip and still be recognised.
 _LOOKAHEAD = 64
@@ -15,13 +15,13 @@ _LOOKAHEAD = 64
 class Prefetcher:
     """The record is only a hint: a use that it did not foresee is gathered on the spot."""
 
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, traffic: WeightCollectives) -> None:
         self._traffic = traffic
         self._records: dict[bool, list[ManagedWeight]] = {}
         self.begin(training=True)
 
     def begin(self, training: bool) -> None:
-        self._arrivals: dict[ManagedWeight, Arrival] = {}
+        self._arrivals: dict[ManagedWeight, PendingGather] = {}
         self._last_use: dict[ManagedWeight, float] = {}  # the place in the record after which a weight is dropped
         self._expected = self._records.get(training, [])
         self._seen: list[ManagedWeight] = []

@@ -47,23 +47,23 @@ class MicroBatch(NamedTuple):
     share: float  # of the global batch's targets; 0 for a filler
 
 
-class Deal(NamedTuple):
+class BatchSplit(NamedTuple):
     mine: list[MicroBatch]
     sizes: list[int]  # each number of rows that some rank has in a micro-batch
 
 
-def piece_bounds(rows: int, data_ranks: int, micro_batches: int) -> np.ndarray:
+def micro_batch_bounds(rows: int, data_ranks: int, micro_batches: int) -> np.ndarray:
     """[data ranks, micro-batches + 1]: where each rank's micro-batches start, and where its last one ends."""
     by_rank = _even_bounds(np.array(rows), data_ranks)
     return by_rank[:-1, None] + _even_bounds(np.diff(by_rank), micro_batches)
 
 
-def deal(counts: np.ndarray, data_ranks: int, rank: int, micro_batches: int, exact_count: bool) -> Deal:
+def split_batch(counts: np.ndarray, data_ranks: int, rank: int, micro_batches: int, exact_count: bool) -> BatchSplit:
     """Rows need not divide. Unless the count must be exact, there are no more micro-batches than a rank has rows."""
     rows = len(counts)
     if not exact_count:
         micro_batches = min(micro_batches, -(-rows // data_ranks))
-    bounds = piece_bounds(rows, data_ranks, micro_batches)
+    bounds = micro_batch_bounds(rows, data_ranks, micro_batches)
     targets_before = np.concatenate([[0], counts.cumsum()])
     shares = np.diff(targets_before[bounds]) / targets_before[-1]
 
@@ -75,7 +75,7 @@ def deal(counts: np.ndarray, data_ranks: int, rank: int, micro_batches: int, exa
     for start, stop, share in zip(bounds[rank, :-1], bounds[rank, 1:], shares[rank], strict=True):
         mine.append(MicroBatch(range(start, stop) if share else filler, float(share)))
     sizes = np.unique(np.where(shares != 0, np.diff(bounds), len(filler)))
-    return Deal(mine, sizes[::-1].tolist())
+    return BatchSplit(mine, sizes[::-1].tolist())
 
 
 def _even_bounds(lengths: np.ndarray, parts: int) -> np.ndarray:

@@ -26,7 +26,7 @@ class Round(NamedTuple):
     reductions: tuple[int, ...] = ()
 
 
-class Votes:
+class Negotiator:
     def __init__(self, voters: Group, weight_count: int) -> None:
         self._voters, self._count = voters, weight_count
         # For training and for evaluation: the latest step's rounds if all ranks asked for just those, and its repeats.

@@ -15,7 +15,7 @@ from torch import Tensor
 from colo import compat
 from colo.comm.collectives import Group, Pending, Split
 from colo.parallel.weights.copies import Copier, StreamCopier
-from colo.parallel.weights.votes import Round, Votes
+from colo.parallel.weights.negotiation import Negotiator, Round
 from colo.parallel.weights.weight import Weight
 from colo.planner.layouts import WeightLayout
 from colo.precision.update import squares_of
@@ -75,7 +75,7 @@ def _split_at_rest(mesh: Mesh, axes: tuple[int, ...], dim: int, shape: tuple[int
     return Split(dim, tuple(ranges))
 
 
-class Arrival:
+class PendingGather:
     """One bucket of weights on its way. Each is handed out, and can be freed, on its own."""
 
     def __init__(self, weights: Sequence[ManagedWeight], wait: Callable[[], list[Tensor]]) -> None:
@@ -97,11 +97,11 @@ def in_buckets(weights: Iterable[ManagedWeight], key: Callable[[ManagedWeight], 
     return list(buckets.items())
 
 
-class Traffic:
+class WeightCollectives:
     """Starts collectives in the same order on every rank.
 
     A captured graph runs the same code everywhere. Eager code may use different weights on different ranks, so with
-    ``negotiate`` the ranks settle the order by `Votes`.
+    ``negotiate`` the ranks settle the order by `Negotiator`.
     """
 
     def __init__(
@@ -109,7 +109,9 @@ class Traffic:
     ) -> None:
         self._weights, self._mesh, self._device, self.bucket_bytes = weights, mesh, device, bucket_bytes
         self._numbers = {weight: number for number, weight in enumerate(weights)}
-        self._votes = Votes(Group.over(mesh, mesh.active_axes), len(weights)) if negotiate and mesh.size > 1 else None
+        self._votes = (
+            Negotiator(Group.over(mesh, mesh.active_axes), len(weights)) if negotiate and mesh.size > 1 else None
+        )
         self._uploads = device.type == "cuda" and any(weight.memory.offloaded for weight in weights)
         self._copier = StreamCopier(device, bucket_bytes) if self._uploads else Copier()
         self._queue: dict[ManagedWeight, None] = {}
@@ -132,7 +134,7 @@ class Traffic:
         """Whether the weight comes from other ranks or from the host's memory, and so is worth asking for early."""
         return self._uploads or bool(weight.layout.gathered_axes)
 
-    def gather(self, weights: Sequence[ManagedWeight]) -> dict[ManagedWeight, Arrival]:
+    def gather(self, weights: Sequence[ManagedWeight]) -> dict[ManagedWeight, PendingGather]:
         return self._request(weights, ())
 
     def gradient_added(self, weight: ManagedWeight) -> bool:
@@ -205,7 +207,7 @@ class Traffic:
 
     def _request(
         self, wanted: Sequence[ManagedWeight], finished: Sequence[ManagedWeight]
-    ) -> dict[ManagedWeight, Arrival]:
+    ) -> dict[ManagedWeight, PendingGather]:
         gathers = sorted(self._numbers[weight] for weight in wanted)
         reductions = sorted(self._numbers[weight] for weight in finished)
         request = Round(tuple(gathers), tuple(reductions))
@@ -214,7 +216,7 @@ class Traffic:
             arrivals.update(self._serve(agreed, [weight for weight in wanted if weight not in arrivals]))
         return arrivals
 
-    def _serve(self, agreed: Round, wanted: Sequence[ManagedWeight]) -> dict[ManagedWeight, Arrival]:
+    def _serve(self, agreed: Round, wanted: Sequence[ManagedWeight]) -> dict[ManagedWeight, PendingGather]:
         """Start a round's collectives. Of the weights that it gathers, only the ``wanted`` are kept."""
         gathered = [self._weights[number] for number in agreed.gathers]
         arrivals = {}
@@ -227,18 +229,20 @@ class Traffic:
             self._reduce([self._weights[number] for number in agreed.reductions])
         return arrivals
 
-    def _start_gather(self, bucket: Sequence[ManagedWeight], axes: tuple[int, ...]) -> Arrival:
+    def _start_gather(self, bucket: Sequence[ManagedWeight], axes: tuple[int, ...]) -> PendingGather:
         with self._copier.uploading():
             parts = [self.resident(weight).contiguous() for weight in bucket]
             if axes:
-                return Arrival(bucket, Group.over(self._mesh, axes).all_gather(parts, [w.split for w in bucket]).wait)
+                return PendingGather(
+                    bucket, Group.over(self._mesh, axes).all_gather(parts, [w.split for w in bucket]).wait
+                )
         wait_for_upload = self._copier.uploaded()
 
         def wait() -> list[Tensor]:
             wait_for_upload()
             return parts
 
-        return Arrival(bucket, wait)
+        return PendingGather(bucket, wait)
 
     def _reduce(self, weights: Sequence[ManagedWeight]) -> None:
         # One round is in flight at a time, which bounds the memory that it holds.

@@ -15,10 +15,10 @@ from torch import Tensor, fx, nn
 
 from colo import compat
 from colo.kernels import operators as kernels
-from colo.parallel.graphs import opaque
-from colo.parallel.graphs.emit import Emitter, Runtime, Seed, own_part, plain_weight
-from colo.parallel.graphs.wiring import Call, Layouts, Operand
-from colo.parallel.weights.traffic import ManagedWeight
+from colo.parallel.lowering import custom_ops
+from colo.parallel.lowering.emit import Emitter, Runtime, Seed, own_part, plain_weight
+from colo.parallel.lowering.wiring import Call, Operand, OperandLayouts
+from colo.parallel.weights.collectives import ManagedWeight
 from colo.planner.cost.pricing import conversions
 from colo.planner.graph import Operator, Sizes, Value
 from colo.planner.handlers import Site, handler_for
@@ -30,10 +30,10 @@ from colo.tensor.spec import Layout, describe, gradient_layout, value_layout
 class _BlockEmitter(Emitter):
     """Its module is called with a `Seed`, the operands, a token, the seed as a tensor, and the sizes that vary.
 
-    A weight that only linear layers read comes as an `opaque.Handle`'s number, and any other as a plain tensor.
+    A weight that only linear layers read comes as an `custom_ops.Handle`'s number, and any other as a plain tensor.
     """
 
-    def __init__(self, layouts: Layouts, sizes: Sizes, runtime: Runtime, call: Call) -> None:
+    def __init__(self, layouts: OperandLayouts, sizes: Sizes, runtime: Runtime, call: Call) -> None:
         super().__init__(layouts, sizes, runtime, call)
         self._token, self._seed_tensor = self._graph.placeholder("token"), self._graph.placeholder("seed_tensor")
         self.varying = self._graph.placeholder("sizes")
@@ -53,7 +53,9 @@ class _BlockEmitter(Emitter):
             return made
         result_shape = ShardingSpec(mesh, value_layout(target)).local_shape(there.shape, units=there.units)
         sizes = list(there.shape), list(there.units), list(result_shape)
-        return self._in_order(self._graph.call_function(opaque.convert, (made, self._token, forward, backward, *sizes)))
+        return self._in_order(
+            self._graph.call_function(custom_ops.convert, (made, self._token, forward, backward, *sizes))
+        )
 
     def _operator(self, position: int, site: Site) -> fx.Node:
         op = site.op
@@ -66,7 +68,7 @@ class _BlockEmitter(Emitter):
         elif op.is_random and _split_axes(self._layouts, op) != self.shared_axes:
             key = f"{position} {own_part(site)}"
             return self._graph.call_function(
-                opaque.dropout, (arguments["input"], op["p"], self._seed_tensor, self._token, key)
+                custom_ops.dropout, (arguments["input"], op["p"], self._seed_tensor, self._token, key)
             )
         return self._apply(op, function, arguments)
 
@@ -81,7 +83,7 @@ class _BlockEmitter(Emitter):
             bias = self._graph.call_method("to", (bias, dtype))
         facts = op["transposed"], site.shape(op.output)[-1], op["weight"].requires_grad
         return self._in_order(
-            self._graph.call_function(opaque.project, (x, bias, arguments["weight"], self._token, *facts))
+            self._graph.call_function(custom_ops.project, (x, bias, arguments["weight"], self._token, *facts))
         )
 
     def _in_order(self, result_and_token: fx.Node) -> fx.Node:
@@ -89,7 +91,7 @@ class _BlockEmitter(Emitter):
         return self._graph.call_function(operator.getitem, (result_and_token, 0))
 
 
-def _projections(layouts: Layouts, call: Call) -> dict[Value, int]:
+def _projections(layouts: OperandLayouts, call: Call) -> dict[Value, int]:
     """The weights that the block reads only as the matrix of linear layers, just as they lie, and how often."""
     counts: dict[Value, int] = {}
     others: set[Value] = set()
@@ -104,11 +106,11 @@ def _projections(layouts: Layouts, call: Call) -> dict[Value, int]:
     return {value: count for value, count in counts.items() if value not in others}
 
 
-def _split_axes(layouts: Layouts, op: Operator) -> tuple[int, ...]:
+def _split_axes(layouts: OperandLayouts, op: Operator) -> tuple[int, ...]:
     return tuple(axis for axis, at in enumerate(layouts.outputs(op)[0][1]) if isinstance(at, Shard))
 
 
-def _axes_of_shared_generator(layouts: Layouts, call: Call) -> tuple[int, ...] | None:
+def _axes_of_shared_generator(layouts: OperandLayouts, call: Call) -> tuple[int, ...] | None:
     """The mesh axes along which torch's generator must differ while the block runs.
 
     One seed, set before the call, serves all the random operators that are split along the same axes. A dropout that is
@@ -146,11 +148,11 @@ def _hoist_sizes(graph: fx.Graph, at_other_sizes: fx.Graph, sizes: fx.Node) -> l
 class BlockCompiler:
     """Compiles one program's blocks. Those of one kind share their compilations."""
 
-    def __init__(self, layouts: Layouts, runtime: Runtime) -> None:
+    def __init__(self, layouts: OperandLayouts, runtime: Runtime) -> None:
         self._layouts, self._runtime = layouts, runtime
         self._first_sizes: tuple[int, ...] | None = None
         self._compiled: dict[Any, Callable[..., Sequence[Tensor]]] = {}
-        self._handles: dict[ManagedWeight, opaque.Handle] = {}
+        self._handles: dict[ManagedWeight, custom_ops.Handle] = {}
 
     def function(self, call: Call, sizes: Sizes) -> Callable[..., Sequence[Tensor]]:
         """As the module of an `Emitter`, except that no weight may be a parameter."""
@@ -198,7 +200,7 @@ class BlockCompiler:
             for _ in range(projections):
                 fetcher.track(weight)
             if weight not in self._handles:
-                self._handles[weight] = opaque.Handle(fetcher, weight)
+                self._handles[weight] = custom_ops.Handle(fetcher, weight)
             return self._handles[weight].number
 
         def tensor(given: Any) -> Tensor:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx, nn
 
-from colo.parallel.graphs.emit import Converter, Emitter, Runtime, Seed, converter, plain_weight
-from colo.parallel.graphs.wiring import Call, Layouts, Operand, StageWiring
+from colo.parallel.lowering.emit import Converter, Emitter, Runtime, Seed, converter, plain_weight
+from colo.parallel.lowering.wiring import Call, Operand, OperandLayouts, StageWiring
 from colo.parallel.recomputation import checkpointed
 from colo.parallel.weights.inventory import install
 from colo.planner.graph import Sizes, Value
@@ -19,19 +19,19 @@ from colo.tensor.modules import tensor_at
 from colo.tensor.spec import value_layout
 
 if TYPE_CHECKING:
-    from colo.parallel.graphs.compiled import BlockCompiler
+    from colo.parallel.lowering.compiled import BlockCompiler
 
 
 class Lowering:
     """One program on this rank. What does not depend on the batch's shape is worked out once, here."""
 
     def __init__(self, program: Program, stages: Sequence[int], runtime: Runtime, compiles: bool) -> None:
-        self.runtime, self.layouts = runtime, Layouts(program)
+        self.runtime, self.layouts = runtime, OperandLayouts(program)
         self.constants = {name: constant.to(runtime.device) for name, constant in program.graph.constants.items()}
         self._wirings = {index: StageWiring(self.layouts, index) for index in stages}
         self.compiler: BlockCompiler | None = None
         if compiles:
-            from colo.parallel.graphs import compiled  # registers operators that no other run needs
+            from colo.parallel.lowering import compiled  # registers operators that no other run needs
 
             self.compiler = compiled.BlockCompiler(self.layouts, runtime)
 

@@ -13,10 +13,10 @@ from torch import Tensor, fx, nn
 
 from colo.comm.mesh import world_rank
 from colo.kernels import operators as kernels
-from colo.parallel.graphs.wiring import Call, Layouts, Operand
+from colo.parallel.lowering.wiring import Call, Operand, OperandLayouts
+from colo.parallel.weights.collectives import ManagedWeight
 from colo.parallel.weights.fetcher import Fetcher
 from colo.parallel.weights.inventory import Inventory
-from colo.parallel.weights.traffic import ManagedWeight
 from colo.planner.cost.pricing import conversions
 from colo.planner.graph import Operator, Sizes, Value, as_call, substitute
 from colo.planner.handlers import Site, handler_for
@@ -51,7 +51,7 @@ def plain_weight(fetcher: Fetcher, weight: Any, for_product: bool = False) -> Te
     return fetcher.fetch(weight, for_product) if isinstance(weight, ManagedWeight) else weight
 
 
-def converter(layouts: Layouts, sizes: Sizes, fetcher: Fetcher, operand: Operand) -> Converter | None:
+def converter(layouts: OperandLayouts, sizes: Sizes, fetcher: Fetcher, operand: Operand) -> Converter | None:
     """What makes an operand from its value as that was made, unless the two are the same in both passes."""
     value, source = layouts.as_made(operand[0])
     if source == operand[1]:
@@ -71,7 +71,7 @@ def converter(layouts: Layouts, sizes: Sizes, fetcher: Fetcher, operand: Operand
 class Emitter:
     """Builds one graph. Its module is called with a `Seed` and the call's operands, and gives the call's results."""
 
-    def __init__(self, layouts: Layouts, sizes: Sizes, runtime: Runtime, call: Call) -> None:
+    def __init__(self, layouts: OperandLayouts, sizes: Sizes, runtime: Runtime, call: Call) -> None:
         self._layouts, self._sizes, self._runtime, self._call = layouts, sizes, runtime, call
         self._graph = fx.Graph()
         self._seed = self._graph.placeholder("seed")

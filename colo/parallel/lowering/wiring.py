@@ -29,7 +29,7 @@ class Call:
     likeness: object  # calls with the same can run the same code
 
 
-class Layouts:
+class OperandLayouts:
     """The layout of every operand in a program."""
 
     def __init__(self, program: Program) -> None:
@@ -65,7 +65,7 @@ class Layouts:
 
 
 class StageWiring:
-    def __init__(self, layouts: Layouts, index: int) -> None:
+    def __init__(self, layouts: OperandLayouts, index: int) -> None:
         self.layouts, program = layouts, layouts.program
         graph, last = program.graph, max(program.stages)
         self.is_last = index == last

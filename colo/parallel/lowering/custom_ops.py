@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from colo import compat
+from colo.parallel.weights.collectives import ManagedWeight
 from colo.parallel.weights.fetcher import Fetcher
-from colo.parallel.weights.traffic import ManagedWeight
 from colo.tensor import Conversion, Mesh, ShardingSpec
 from colo.tensor.seeds import derive
 from colo.tensor.spec import parse_layout
