@@ -47,7 +47,7 @@ def _job(settings: str, run: Run) -> Any:
     from hydra.types import RunMode
     from omegaconf import open_dict
 
-    from colo.cli.config.build import Request, validate
+    from colo.cli.config.build import JobRequest, validate
     from colo.cli.config.loader import make_hydra
 
     shared = {
@@ -65,7 +65,7 @@ def _job(settings: str, run: Run) -> Any:
     config = make_hydra(None, None)[1].load_configuration("config", overrides, RunMode.RUN)
     with open_dict(config):
         del config["hydra"]
-    return Request(validate(config), overrides, Path(), "").build()
+    return JobRequest(validate(config), overrides, Path(), "").build()
 
 
 def _make_step(pickled: bytes, data_limit_mib: float | None, run: Run, device: torch.device) -> Step:

@@ -16,7 +16,7 @@ from omegaconf import open_dict
 
 from benchmarks.dry_run import report
 from benchmarks.dry_run.step import Measurement, measure
-from colo.cli.config.build import Request, validate
+from colo.cli.config.build import JobRequest, validate
 from colo.cli.config.loader import make_hydra
 from colo.errors import ColoError
 from colo.job import Job
@@ -74,7 +74,7 @@ def _job(overrides: list[str]) -> Job:
     composed = loader.load_configuration("config", overrides, RunMode.RUN)
     with open_dict(composed):
         del composed["hydra"]
-    return Request(validate(composed), overrides, Path(), "").build()
+    return JobRequest(validate(composed), overrides, Path(), "").build()
 
 
 def _measure(job: Job, options: argparse.Namespace, batch_size_is_given: bool) -> Measurement:

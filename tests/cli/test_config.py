@@ -8,7 +8,7 @@ import yaml
 from hydra.types import RunMode
 from omegaconf import open_dict
 
-from colo.cli.config.build import Request, validate
+from colo.cli.config.build import JobRequest, validate
 from colo.cli.config.loader import fingerprint, make_hydra
 from colo.cli.config.overrides import quote, without_dashes
 from colo.errors import ColoError
@@ -28,7 +28,7 @@ def config_of(*overrides, config_dir=None):
 
 
 def job_of(*overrides, **where):
-    return Request(config_of(*overrides, **where), [], Path("unused"), "").build()
+    return JobRequest(config_of(*overrides, **where), [], Path("unused"), "").build()
 
 
 def test_the_defaults_are_those_of_the_contract():
@@ -76,8 +76,8 @@ def test_any_mesh_works_without_a_file(mesh, shape):
         ("percision=bf16", "Did you mean precision?"),
         ("+colour=red", "colour is not a known key"),
         ("trian.steps=3", "trian is not a known key. Did you mean train?"),
-        ("precision=fp16", "precision=fp16 is not known. Use one of: bf16, bf16_master, fp32"),
-        ("precision=16", "precision=16 is not known. Use one of: bf16, bf16_master, fp32"),
+        ("precision=fp8", "precision=fp8 is not known. Use one of: bf16, bf16_master, fp16, fp32"),
+        ("precision=16", "precision=16 is not known. Use one of: bf16, bf16_master, fp16, fp32"),
         ("train.steps=many", "train.steps=many has the wrong type. It must be a whole number"),
         ("train.steps=2.5", "train.steps=2.5 has the wrong type"),
         ("train.steps=true", "train.steps=true has the wrong type"),

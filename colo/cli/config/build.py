@@ -1,4 +1,8 @@
-"""Checks a composed config against the schema, and constructs the `Job` that it describes."""
+"""Checks a composed config against the schema, and constructs the `Job` that it describes.
+
+A config is a few scalars, such as `mesh` and `seed`, and sections. A section is a constructor call: `_target_` names
+the class, and the other keys are its arguments.
+"""
 
 from __future__ import annotations
 
@@ -11,52 +15,60 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
-from colo.cli.config.loader import REFUSAL, fingerprint, plain_errors
-from colo.cli.config.schema import Key, Schema, locate, missing_key
+from colo.cli.config.loader import REFUSAL, fingerprint, plain_errors, unresolved
+from colo.cli.config.schema import ConfigKey, Schema, locate, missing_key
 from colo.engine.setup import Setup
 from colo.errors import ColoError
 from colo.job.job import Job
 from colo.models import Custom, ModelSource
 from colo.tensor import Mesh
 
+# Each section becomes the argument of the same name, of `Setup` or of `Job`.
 _SETUP_SECTIONS = ("parallel", "precision", "pipeline", "reparam", "offload", "cluster")
 _JOB_SECTIONS = ("model", "task", "data", "optim", "lr_schedule", "logger", "train", "checkpoint", "export")
-_OPTIONAL = ("pipeline", "reparam", "offload", "logger")
+# These may be switched off, as in `pipeline=none`.
+_OPTIONAL_SECTIONS = ("pipeline", "reparam", "offload", "logger")
+# Users write these under `train`, though they are arguments of `Setup`.
 _TRAIN_KEYS_OF_SETUP = ("micro_batches", "clip_norm", "recompute", "compile")
 
 
 @dataclass(frozen=True)
-class Request:
-    """What a command asks for, as plain data."""
+class JobRequest:
+    """What a command asks for, as plain data that can be saved, compared and sent to another rank."""
 
-    config: dict[str, Any]
+    config: dict[str, Any]  # as `validate` returns it
     overrides: list[str]
     run_dir: Path
     command: str  # continues the run
 
     def build(self) -> Job:
+        """Construct every component. Each checks its own arguments, so this is where most refusals come from."""
         config = self.config
-        train = {name: value for name, value in config["train"].items() if name not in _TRAIN_KEYS_OF_SETUP}
-        sections = {name: config[name] for name in (*_SETUP_SECTIONS, *_JOB_SECTIONS)} | {"train": train}
-        parts = {name: _component(name, values) for name, values in sections.items()}
-        setup = Setup(
-            mesh=Mesh.parse(config["mesh"]),
-            device=config["device"],
-            seed=config["seed"],
-            **{name: parts[name] for name in _SETUP_SECTIONS},
-            **{name: config["train"][name] for name in _TRAIN_KEYS_OF_SETUP if name in config["train"]},
-        )
+        setup_arguments = {name: _component(name, config[name]) for name in _SETUP_SECTIONS}
+
+        train = dict(config["train"])
+        for name in _TRAIN_KEYS_OF_SETUP:
+            if name in train:
+                setup_arguments[name] = train.pop(name)
+        sections = config | {"train": train}
+        job_arguments = {name: _component(name, sections[name]) for name in _JOB_SECTIONS}
+
+        setup = Setup(mesh=Mesh.parse(config["mesh"]), device=config["device"], seed=config["seed"], **setup_arguments)
         return Job(
             setup=setup,
-            **{name: parts[name] for name in _JOB_SECTIONS},
             resume=config["resume"],
             mode=config["mode"],
             run_dir=self.run_dir,
             config=config,
             command=self.command,
+            **job_arguments,
         )
 
     def save(self) -> None:
+        """Write the config and the overrides where Hydra would.
+
+        It is called once the job has passed its checks, so a refused command leaves an earlier run's files alone.
+        """
         folder = self.run_dir / ".hydra"
         folder.mkdir(parents=True, exist_ok=True)
         OmegaConf.save(self.config, folder / "config.yaml")
@@ -65,58 +77,77 @@ class Request:
     def was_saved(self) -> bool:
         """Whether the run folder was last used for this very job."""
         path = self.run_dir / ".hydra" / "config.yaml"
-        saved: Any = OmegaConf.to_container(OmegaConf.load(path)) if path.exists() else {}
+        if not path.exists():
+            return False
+        saved = unresolved(OmegaConf.load(path))
         return fingerprint(saved) == fingerprint(self.config)
 
 
 def validate(composed: DictConfig) -> dict[str, Any]:
-    """The config as plain, resolved values of the right types."""
+    """The config as plain, resolved values of the right types. A section that is switched off is None."""
     if REFUSAL in composed:
         raise ColoError(composed[REFUSAL])
     with plain_errors():
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    setup, job = Schema.of(Setup).keys, Schema.of(Job).keys
-    scalars = {
-        "mode": Key(job["mode"].hint),
-        "mesh": Key(str),
-        "device": Key(setup["device"].hint),
-        "seed": Key(setup["seed"].hint),
-        "resume": Key(job["resume"].hint),
-        "timeout_s": Key(float),
-    }
+
     sections = {name: values.pop(name, None) for name in (*_JOB_SECTIONS, *_SETUP_SECTIONS)}
     # A user's own primary config may be older than this section.
     sections["export"] = sections["export"] or {"_target_": "colo.checkpoint.ExportSettings"}
-    config = Schema(scalars | dict.fromkeys(sections, Key(default=None))).check(values)
+
+    config = _top_level_schema().check(values)
     if not 0 < config["timeout_s"] < 1e8:
         raise ColoError(f"timeout_s={config['timeout_s']:g} is out of range. Give a positive number of seconds.")
     for name, section in sections.items():
-        extra = {key: setup[key] for key in _TRAIN_KEYS_OF_SETUP} if name == "train" else {}
-        config[name] = _validate_section(name, section, extra)
+        config[name] = _validate_section(name, section)
     return config
 
 
-def _validate_section(name: str, values: Any, extra: dict[str, Key]) -> dict[str, Any] | None:
-    if not values and name in _OPTIONAL:
+def _top_level_schema() -> Schema:
+    """The scalars, each of which must have a value."""
+    setup_keys = Schema.of(Setup).keys
+    job_keys = Schema.of(Job).keys
+    keys = {
+        "mode": ConfigKey(job_keys["mode"].hint),
+        "mesh": ConfigKey(str),
+        "device": ConfigKey(setup_keys["device"].hint),
+        "seed": ConfigKey(setup_keys["seed"].hint),
+        "resume": ConfigKey(job_keys["resume"].hint),
+        "timeout_s": ConfigKey(float),
+    }
+    # Sections are checked one by one. They are listed here so that a misspelt one gets its "Did you mean".
+    for name in (*_JOB_SECTIONS, *_SETUP_SECTIONS):
+        keys[name] = ConfigKey(default=None)
+    return Schema(keys)
+
+
+def _validate_section(name: str, values: Any) -> dict[str, Any] | None:
+    if not values and name in _OPTIONAL_SECTIONS:
         return None
     if not isinstance(values, dict):
         raise ColoError(f"{name} is a section, so it cannot be {values}. Set its keys, as in {name}.KEY=VALUE.")
     if "_target_" not in values:
-        if name not in _OPTIONAL:
+        if name not in _OPTIONAL_SECTIONS:
             raise missing_key(f"{name}._target_")
         key = f"{name}.{next(iter(values))}"
         raise ColoError(f"{key} is set, but {name}=none takes no keys. Choose another {name}=..., or drop {key}.")
+
     schema = Schema.of(locate(values["_target_"], name))
-    return Schema(schema.keys | extra, schema.takes_others).check(values, f"{name}.")
+    if name == "train":
+        setup_keys = Schema.of(Setup).keys
+        for key in _TRAIN_KEYS_OF_SETUP:
+            schema.keys[key] = setup_keys[key]
+    return schema.check(values, prefix=f"{name}.")
 
 
-def _component(name: str, values: dict[str, Any] | None) -> Any:
+def _component(section: str, values: dict[str, Any] | None) -> Any:
+    """The object that a section describes."""
     if values is None:
         return None
-    if name == "model":
-        target = locate(values["_target_"], name)
-        if not (isinstance(target, type) and issubclass(target, ModelSource)):
-            # Deferred, nested modules included, so that every rank constructs it under the seed.
+    if section == "model":
+        target = locate(values["_target_"], section)
+        is_model_source = isinstance(target, type) and issubclass(target, ModelSource)
+        if not is_model_source:
+            # A user's own module is constructed later, nested ones included, on every rank and under the seed.
             return Custom(functools.partial(_construct, values))
     return _construct(values)
 
@@ -126,5 +157,5 @@ def _construct(values: dict[str, Any]) -> Any:
         return instantiate({"_convert_": "all", **values})
     except InstantiationException as error:
         failure = error.__cause__ or ColoError(str(error))
-    # Hydra's wrapper would hide a component's own refusal.
+    # Raised outside the `except`, because Hydra's wrapper would hide a component's own refusal.
     raise failure

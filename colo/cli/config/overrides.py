@@ -12,22 +12,25 @@ from hydra.errors import HydraException
 
 from colo.errors import ColoError
 
-_SETTING = re.compile(r"\+{0,2}(?!hydra\.)(\w+(?:\.\w+)+=.*)", re.DOTALL)
+# `section.key=value`, after up to two pluses, for any section but Hydra's own.
+_DOTTED_SETTING = re.compile(r"\+{0,2}(?!hydra\.)(\w+(?:\.\w+)+=.*)", re.DOTALL)
 
 
 def without_dashes(arguments: Sequence[str], flags: Collection[str]) -> list[str]:
-    """Turns `--optim.lr=0.1`, which is how `wandb agent` passes a value, into `optim.lr=0.1`."""
-    return [
-        argument[2:] if re.match(r"--[^=]+=", argument) and argument.partition("=")[0] not in flags else argument
-        for argument in arguments
-    ]
+    """Turn `--optim.lr=0.1`, which is how `wandb agent` passes a value, into `optim.lr=0.1`. Real `flags` stay."""
+    rewritten = []
+    for argument in arguments:
+        if re.match(r"--[^=]+=", argument) and argument.partition("=")[0] not in flags:
+            argument = argument.removeprefix("--")
+        rewritten.append(argument)
+    return rewritten
 
 
-def readable(override: str, *, sweeping: bool = False) -> str:
-    """Quotes a value that Hydra cannot read bare, such as a path with `=`, brackets or accents in it."""
+def make_parseable(override: str, *, sweeping: bool = False) -> str:
+    """Quote a value that Hydra cannot read bare, such as a path with `=`, brackets or accents in it."""
     if override.startswith("+experiment="):
         # Many Hydra projects need the plus, so people type it from habit.
-        override = override[1:]
+        override = override.removeprefix("+")
     if _parses(override):
         return override
     key, equals, value = override.partition("=")
@@ -37,40 +40,65 @@ def readable(override: str, *, sweeping: bool = False) -> str:
         value = os.path.expanduser(value)  # shells leave it alone after a dotted key
     if value.startswith("[") and value.endswith("]"):
         return f"{key}=[{_quote_each(value[1:-1])}]"
-    if sweeping and "=" not in value and not key.lstrip("+").startswith("hydra."):
+    # In a sweep commas separate the jobs' values, but not in Hydra's own keys, nor in a folder named like `a=1,b=2`.
+    commas_separate = sweeping and "=" not in value and not key.lstrip("+").startswith("hydra.")
+    if commas_separate:
         return f"{key}={_quote_each(value)}"
     return f"{key}={quote(value)}"
 
 
-def unchecked(override: str, groups: Collection[str]) -> str:
-    """Gets an override past those of Hydra's checks that colo makes better itself."""
-    if setting := _SETTING.fullmatch(override):
-        # With or without a plus: the schema judges the key, and no YAML need mention it.
+def leave_checks_to_schema(override: str, groups: Collection[str]) -> str:
+    """Rewrite an override so that Hydra accepts it, where colo makes the same check with a better message."""
+    setting = _DOTTED_SETTING.fullmatch(override)
+    if setting:
+        # `++` adds or overrides. So with or without a plus the schema judges the key, and no YAML need mention it.
         return f"++{setting[1]}"
     group, _, option = override.partition("=")
-    # Hydra crashes on an option that reads as a number or as null, as in precision=16.
-    return f"{group}={quote(option)}" if group in groups and re.fullmatch(r"[\w.]+", option) else override
+    if group in groups and re.fullmatch(r"[\w.]+", option):
+        # Hydra crashes on an option that reads as a number or as null, as in precision=16.
+        return f"{group}={quote(option)}"
+    return override
 
 
 def fixed_keys(overrides: Sequence[str]) -> frozenset[str]:
     """The keys to which a sweep's command gives one value."""
-    parsed = OverridesParser.create().parse_overrides([readable(each, sweeping=True) for each in overrides])
-    last = {each.key_or_group: each for each in parsed}
-    return frozenset(key for key, each in last.items() if not each.is_sweep_override())
+    parseable = [make_parseable(override, sweeping=True) for override in overrides]
+    fixed = set()
+    # Where a key is given twice, the last one counts.
+    for override in OverridesParser.create().parse_overrides(parseable):
+        if override.is_sweep_override():
+            fixed.discard(override.key_or_group)
+        else:
+            fixed.add(override.key_or_group)
+    return frozenset(fixed)
 
 
-def swept(overrides: Sequence[str], fixed: Collection[str]) -> list[str]:
+def swept_overrides(overrides: Sequence[str], fixed: Collection[str]) -> list[str]:
     """Those of a job's overrides that tell it from the sweep's other jobs."""
-    return [each for each in overrides if each.lstrip("+~").partition("=")[0].partition("@")[0] not in fixed]
+    return [override for override in overrides if _key_of(override) not in fixed]
 
 
 def quote(text: str) -> str:
     """`text` as an override's value. A plain absolute path, which can be nothing but text, needs no quotes."""
-    return text if re.fullmatch(r"/[\w/.-]*", text, re.ASCII) else QuotedString(text, Quote.single).with_quotes()
+    if re.fullmatch(r"/[\w/.-]*", text, re.ASCII):
+        return text
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _key_of(override: str) -> str:
+    """`optim`, of `+optim@package=sgd`."""
+    key = override.lstrip("+~").partition("=")[0]
+    return key.partition("@")[0]
 
 
 def _quote_each(values: str) -> str:
-    return ",".join(value if _parses(f"key={value}") else quote(value.strip()) for value in values.split(","))
+    """Quote those of some comma-separated values that need it."""
+    quoted = []
+    for value in values.split(","):
+        if not _parses(f"key={value}"):
+            value = quote(value.strip())
+        quoted.append(value)
+    return ",".join(quoted)
 
 
 def _parses(override: str) -> bool:

@@ -1,4 +1,7 @@
-"""The schema is read off the components' signatures: an argument is a key, and its annotation is the key's type."""
+"""The schema is read off the components' signatures: an argument is a key, and its annotation is the key's type.
+
+So no key is declared twice, and a user's own class is checked as colo's are.
+"""
 
 from __future__ import annotations
 
@@ -6,66 +9,79 @@ import dataclasses
 import difflib
 import inspect
 import json
-import os
 import sys
-import types
-import typing
-from collections import abc
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hydra.utils import get_object
 
+from colo.cli.config.hints import convert, describe, is_plain
 from colo.errors import ColoError
 
 REQUIRED = "???"  # OmegaConf's mark for a value that the user must give
+# What `hydra.utils.instantiate` reads for itself, and does not pass to the target.
 _HYDRA_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
-_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
-_SEQUENCES = (list, tuple, abc.Sequence, abc.Iterable, abc.Collection)
 
 
 @dataclass(frozen=True)
-class Key:
+class ConfigKey:
+    """One key's type annotation and default."""
+
     hint: Any = Any
     default: Any = REQUIRED
 
 
 @dataclass(frozen=True)
 class Schema:
-    keys: dict[str, Key]
-    takes_others: bool = False
+    """The keys that a section may have."""
+
+    keys: dict[str, ConfigKey]
+    takes_other_keys: bool = False  # the target has **kwargs, or no signature to read
 
     @classmethod
     def of(cls, target: Callable[..., Any]) -> Schema:
+        """The schema of a call of this class or function."""
         try:
             parameters = inspect.signature(target).parameters.values()
         except (TypeError, ValueError):
-            return cls({}, takes_others=True)
-        fields = dataclasses.fields(target) if dataclasses.is_dataclass(target) else ()
-        made = {field.name: field.default_factory() for field in fields if callable(field.default_factory)}
-        keys = {
-            each.name: Key(
-                _evaluate(each.annotation, target),
-                made.get(each.name, REQUIRED if each.default is each.empty else each.default),
-            )
-            for each in parameters
-            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        }
-        return cls(keys, any(each.kind is each.VAR_KEYWORD for each in parameters))
+            return cls({}, takes_other_keys=True)
+        factory_defaults = _factory_defaults(target)
+        keys = {}
+        takes_other_keys = False
+        for parameter in parameters:
+            if parameter.kind is parameter.VAR_KEYWORD:
+                takes_other_keys = True
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                continue
+            if parameter.name in factory_defaults:
+                default = factory_defaults[parameter.name]
+            elif parameter.default is parameter.empty:
+                default = REQUIRED
+            else:
+                default = parameter.default
+            keys[parameter.name] = ConfigKey(_evaluate_annotation(parameter.annotation, target), default)
+        return cls(keys, takes_other_keys)
 
     def defaults(self) -> dict[str, Any]:
-        """The defaults that a config can spell."""
-        return {name: key.default for name, key in self.keys.items() if _is_plain(key.default)}
+        """The defaults that can be written in YAML."""
+        return {name: key.default for name, key in self.keys.items() if is_plain(key.default)}
 
     def check(self, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-        """`values` in their declared types. Refuses an unknown key, a missing one and a value of another type."""
+        """`values` in their declared types. Refuses an unknown key, a missing one and a value of another type.
+
+        `prefix` is the section's place in the config, such as "optim.", for messages.
+        """
         checked = {}
         for name, value in values.items():
-            if name not in self.keys and name not in _HYDRA_KEYS and not self.takes_others:
+            is_known = name in self.keys or name in _HYDRA_KEYS
+            if not is_known and not self.takes_other_keys:
                 raise unknown_key(name, self.keys, prefix)
-            checked[name] = _check_value(f"{prefix}{name}", value, self.keys.get(name, Key()))
-        if not values.get("_partial_") and "_args_" not in values:
+            checked[name] = _check_value(f"{prefix}{name}", value, self.keys.get(name, ConfigKey()))
+
+        # A partial call gets its other arguments later, and `_args_` gives some by position.
+        names_every_argument = not values.get("_partial_") and "_args_" not in values
+        if names_every_argument:
             for name, key in self.keys.items():
                 if key.default is REQUIRED and name not in values:
                     raise missing_key(f"{prefix}{name}")
@@ -73,12 +89,13 @@ class Schema:
 
 
 def locate(target: Any, section: str) -> Callable[..., Any]:
-    """Imports what a section's `_target_` names."""
+    """Import what a section's `_target_` names."""
     try:
         found = get_object(str(target))
     except (ImportError, ValueError) as error:
+        cause = error.__cause__ or str(error).splitlines()[0]
         raise ColoError(
-            f"Cannot import {section}._target_={target}: {error.__cause__ or str(error).splitlines()[0]}. "
+            f"Cannot import {section}._target_={target}: {cause}. "
             "Give a dotted path such as my_file.MyClass, in the current folder or an installed package."
         ) from None
     if not callable(found):
@@ -87,102 +104,66 @@ def locate(target: Any, section: str) -> Callable[..., Any]:
 
 
 def unknown_key(name: str, known: Iterable[str], prefix: str = "") -> ColoError:
+    """The refusal of a key that its section does not take, with the nearest key that it does."""
     known = list(known)
-    close = difflib.get_close_matches(str(name), known, n=1)
-    guess = f" Did you mean {prefix}{close[0]}?" if close else ""
-    place = f"{prefix[:-1]} takes" if prefix else "The top level takes"
-    return ColoError(f"{prefix}{name} is not a known key.{guess} {place} {', '.join(known) or 'no keys'}.")
+    message = f"{prefix}{name} is not a known key."
+    nearest = difflib.get_close_matches(str(name), known, n=1)
+    if nearest:
+        message += f" Did you mean {prefix}{nearest[0]}?"
+    section = prefix.removesuffix(".") or "The top level"
+    return ColoError(f"{message} {section} takes {', '.join(known) or 'no keys'}.")
 
 
 def missing_key(key: str) -> ColoError:
     return ColoError(f"{key} has no value. Add {key}=... to the command.")
 
 
-def _check_value(name: str, value: Any, key: Key) -> Any:
-    if isinstance(value, dict) and "_target_" in value:
-        return Schema.of(locate(value["_target_"], name)).check(value, f"{name}.")
+def _check_value(name: str, value: Any, key: ConfigKey) -> Any:
+    is_nested_call = isinstance(value, dict) and "_target_" in value
+    if is_nested_call:
+        return Schema.of(locate(value["_target_"], name)).check(value, prefix=f"{name}.")
     try:
-        return _convert(value, key.hint)
+        return convert(value, key.hint)
     except TypeError:
-        # Users' own annotations are often loose, as in `dropout: int = 0.1`.
-        if key.default is not REQUIRED and type(value) is type(key.default) and not isinstance(value, list | dict):
+        # Users' own annotations are often loose, as in `dropout: int = 0.1`. The default then shows the real type.
+        is_like_default = key.default is not REQUIRED and type(value) is type(key.default)
+        if is_like_default and not isinstance(value, list | dict):
             return value
-        shown = value if isinstance(value, str) and value else json.dumps(value, default=str)
-        raise ColoError(f"{name}={shown} has the wrong type. It must be {_describe(key.hint)}.") from None
+        raise ColoError(f"{name}={_as_typed(value)} has the wrong type. It must be {describe(key.hint)}.") from None
 
 
-def _convert(value: Any, hint: Any, exact: bool = False) -> Any:
-    """`value` as a `hint`, or a TypeError. Unless `exact`, 1e3 is a whole number and 2024 is text."""
-    origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        for strictly in (True,) if exact else (True, False):
-            for part in parts:
-                try:
-                    return _convert(value, part, strictly)
-                except TypeError:
-                    continue
-    elif origin is typing.Literal:
-        if value in parts:
-            return value
-    elif origin in _SEQUENCES:
-        fixed = origin is tuple and parts and parts[-1] is not ...
-        if isinstance(value, list | tuple) and (not fixed or len(parts) == len(value)):
-            hints = parts if fixed else [parts[0] if parts else Any] * len(value)
-            return [_convert(item, part, exact) for item, part in zip(value, hints, strict=True)]
-    elif origin in (dict, abc.Mapping):
-        if isinstance(value, dict):
-            return {name: _convert(item, parts[1] if parts else Any, exact) for name, item in value.items()}
-    elif origin in _NAMES or _is_path(origin):
-        return _convert_scalar(value, str if _is_path(origin) else origin, exact)
-    else:
+def _as_typed(value: Any) -> str:
+    """A value as it is written on the command line: `true` and `null`, and text without quotes."""
+    if isinstance(value, str) and value:
         return value
-    raise TypeError
+    return json.dumps(value, default=str)
 
 
-def _convert_scalar(value: Any, kind: type, exact: bool) -> Any:
-    if kind is type(None) and value == "None" and not exact:
-        return None  # as `wandb agent` spells it
-    if type(value) is kind:
-        return value
-    loose_number = type(value) in (int, float) and not exact
-    if loose_number and (kind in (float, str) or (kind is int and float(value).is_integer())):
-        return kind(value)
-    raise TypeError
+def _factory_defaults(target: Callable[..., Any]) -> dict[str, Any]:
+    """The defaults that a dataclass makes with `default_factory`, for which its signature shows only a placeholder."""
+    defaults = {}
+    if dataclasses.is_dataclass(target):
+        for field in dataclasses.fields(target):
+            if callable(field.default_factory):
+                defaults[field.name] = field.default_factory()
+    return defaults
 
 
-def _describe(hint: Any) -> str:
-    origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if origin in (typing.Union, types.UnionType):
-        return " or ".join(dict.fromkeys(map(_describe, parts)))
-    if origin is typing.Literal:
-        return f"one of {', '.join(map(str, parts))}"
-    if origin in _SEQUENCES:
-        length = f" of {len(parts)}" if origin is tuple and parts and parts[-1] is not ... else ""
-        return f"a list{length} like [a,b]" + (f", each {_describe(parts[0])}" if parts else "")
-    if origin in (dict, abc.Mapping):
-        return "a mapping like {key:value}"
-    return "a path" if _is_path(origin) else _NAMES.get(origin, getattr(origin, "__name__", str(origin)))
+def _evaluate_annotation(annotation: Any, target: Callable[..., Any]) -> Any:
+    """The type that an annotation stands for, or `Any` if that cannot be told.
 
-
-def _evaluate(annotation: Any, target: Callable[..., Any]) -> Any:
-    """One annotation at a time, so that a name imported only for type checkers costs one key its check, not all."""
+    `typing.get_type_hints` evaluates all of them or none. Here a name that is imported only for type checkers costs
+    just one key its check.
+    """
+    if annotation is inspect.Parameter.empty:
+        return Any
     if not isinstance(annotation, str):
-        return Any if annotation is inspect.Parameter.empty else annotation
-    for owner in getattr(target, "__mro__", [target]):
+        return annotation
+    # An inherited argument was annotated in the module of a base class.
+    owners = target.__mro__ if isinstance(target, type) else [target]
+    for owner in owners:
         try:
             return eval(annotation, vars(sys.modules[owner.__module__]))
         except (NameError, AttributeError, KeyError, SyntaxError, TypeError):
             continue
     return Any
-
-
-def _is_path(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, os.PathLike)
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    if isinstance(value, dict):
-        return all(map(_is_plain, [*value, *value.values()]))
-    return type(value) in _NAMES
