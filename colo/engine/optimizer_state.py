@@ -11,9 +11,13 @@ import io
 import logging
 import numbers
 import pickle
+import random
+from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +39,9 @@ A group goes by the names of its weights, because its index may differ between p
 
 # The update hands these to a fused kernel as attributes of the optimizer, anew for each step.
 _SET_BY_THE_UPDATE = ("grad_scale", "found_inf")
+# These attributes of every optimizer are saved in other ways, or are settings.
+_STANDARD_ATTRIBUTES = ("state", "param_groups", "defaults")
+_RANDOM_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 
 
@@ -53,6 +60,8 @@ class OptimizerState:
         # no shard, so it fits only an optimizer that has everything.
         has_own_format = type(self._optimizer).state_dict is not torch.optim.Optimizer.state_dict
         self._uses_own_format = has_own_format and is_whole
+        self._is_whole = is_whole
+        self.differences: list[str] = []  # warnings of state that a checkpoint cannot hold faithfully
 
     def shards(self) -> dict[tuple[str, str], LocalShard]:
         """This rank's tensors, by weight name and state key. One inside a list or dict has the key `<key>.<number>`."""
@@ -65,12 +74,7 @@ class OptimizerState:
                     shards[name, key] = weight.view_of(tensor)
                 else:
                     if tensor.numel() == handle.numel() > 1 and tuple(handle.shape) != weight.shape:
-                        logger.warning(
-                            "The optimizer's %r for %s is not shaped like that weight's shard, so it is saved as if "
-                            "all ranks had the same, and a resume differs from one device. Use parallel=ddp.",
-                            key,
-                            name,
-                        )
+                        self._warn_of_misplaced_tensor(key)
                     replicated = ShardingSpec.split(weight.spec.mesh)
                     shards[name, key] = LocalShard.of(tensor, replicated, tuple(tensor.shape))
         return shards
@@ -81,12 +85,14 @@ class OptimizerState:
         names = {handle: name for name, handle in self._handles.items()}
         for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=False):
             changed = _changed(_pickle_entries(_options(group)), first)
+            self._check_same_on_all_ranks({key: group[key] for key in changed})
             for handle in group["params"]:
                 if handle in names:
                     values["group", names[handle]] = changed
         for name, handle in self._handles.items():
             values["state", name], _ = self._take_apart(handle)
         of_no_weight = {key: value for key, value in self._optimizer.state.items() if not isinstance(key, Tensor)}
+        self._check_same_on_all_ranks(of_no_weight)
         values["optimizer", "state"] = _pickle_entries(of_no_weight)
         values["optimizer", "attributes"] = _changed(_pickle_entries(self._attributes()), self._first_attributes)
         if self._uses_own_format:
@@ -135,13 +141,32 @@ class OptimizerState:
         return pickles, tensors
 
     def _attributes(self) -> dict[str, Any]:
-        """The numbers that the optimizer keeps on itself, such as a count of steps."""
+        """What the optimizer keeps on itself, such as a count of steps or a random generator."""
         attributes = {}
         for name, value in vars(self._optimizer).items():
-            is_number = isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.numel() == 1)
-            if is_number and name not in _SET_BY_THE_UPDATE:
+            if name not in (*_STANDARD_ATTRIBUTES, *_SET_BY_THE_UPDATE) and _is_small_state(value):
                 attributes[name] = value
         return attributes
+
+    def _check_same_on_all_ranks(self, entries: Mapping[Any, Any]) -> None:
+        """One rank saves these entries for all, which is wrong for a tensor that follows the shards of a weight."""
+        if self._is_whole:
+            return
+        for key, value in entries.items():
+            with suppress(*_PICKLING_ERRORS):
+                _, tensors = _pickle_around_tensors(str(key), value)
+                if any(tensor.numel() > 1 for tensor in tensors.values()):
+                    self._warn_of_misplaced_tensor(key)
+
+    def _warn_of_misplaced_tensor(self, key: Any) -> None:
+        difference = (
+            f"A resume of this run differs from one device: the optimizer's {key!r} is saved as if all ranks had the "
+            "same, because it is not in optimizer.state[weight] with that weight's shape. Keep it there, or use "
+            "parallel=ddp with no pipeline."
+        )
+        if difference not in self.differences:
+            logger.warning("%s", difference)
+            self.differences.append(difference)
 
     def _blank(self, weight: Weight, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if shape and shape == weight.shape:
@@ -151,6 +176,17 @@ class OptimizerState:
         if shape or kernel_reads:
             return torch.zeros(shape, dtype=dtype, device=weight.memory.device)
         return torch.zeros((), dtype=dtype, device="cpu")
+
+
+def _is_small_state(value: Any) -> bool:
+    """Whether this is a number, a random generator or a container of them, and so can be replaced by a copy."""
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.requires_grad
+    if isinstance(value, dict):
+        return all(_is_small_state(item) for item in value.items())
+    if isinstance(value, list | tuple | set | deque):
+        return all(_is_small_state(item) for item in value)
+    return value is None or isinstance(value, (numbers.Number, str, *_RANDOM_GENERATORS))
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -80,6 +80,7 @@ class _Run:
         progress = self.resumed.manifest["progress"] if self.resumed else {}
         self.consumed = _Consumed(progress.get("position", 0), progress.get("tokens", 0))
         self.wandb_state = progress.get("wandb", {})
+        self.inherited_differences: list[str] = progress.get("differences", [])
         if self.engine.loss_scale and "loss_scale" in progress:
             self.engine.loss_scale.load_state_dict(progress["loss_scale"])
         if self.resumed:
@@ -97,6 +98,7 @@ class _Run:
             "initial_val_loss": progress.get("initial_val_loss"),
             "parameters": self.engine.parameter_count,
             "layout": _layout_names(self.job.setup),
+            "differences": self.differences(),
         }
 
     # Training
@@ -177,6 +179,7 @@ class _Run:
             "tokens": self.consumed.tokens,
             "initial_val_loss": self.summary["initial_val_loss"],
             "wandb": self.wandb_state,
+            "differences": self.differences(),
         }
         if self.engine.loss_scale:
             progress["loss_scale"] = self.engine.loss_scale.state_dict()
@@ -297,6 +300,11 @@ class _Run:
 
     # Records
 
+    def differences(self) -> list[str]:
+        """The warnings so far of how the run differs from one device, with those of the runs that it continues."""
+        found = self.inherited_differences + self.engine.differences + self.engine._optimizer_state.differences
+        return list(dict.fromkeys(found))
+
     def open_records(self) -> None:
         if self.peers.rank != 0:
             return
@@ -371,6 +379,7 @@ class _Run:
 
         self.summary |= self.meter.typical_speed()
         self.summary["peak_memory_mib"] = self.peak_memory_mib()
+        self.summary["differences"] = self.differences()
         if self.stop.granted:
             self.summary |= {"status": "interrupted", "signal": self.stop.signal}
         else:
@@ -418,7 +427,11 @@ class _Run:
         """Writes down why the run ended. The caller raises the error again."""
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         self.summary |= self.meter.typical_speed()
-        self.summary |= {"status": status, "error": str(error) or type(error).__name__}
+        self.summary |= {
+            "status": status,
+            "error": str(error) or type(error).__name__,
+            "differences": self.differences(),
+        }
         # A full disk may be the very cause, and must not hide it.
         with suppress(OSError, CannotWrite):
             if self.tracker is not None:

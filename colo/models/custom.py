@@ -16,6 +16,7 @@ from colo.data import Corpus
 from colo.errors import ColoError
 from colo.models import sampling
 from colo.models.built import BuiltModel, ModelSource
+from colo.models.modes import eval_mode_notice, set_train_mode
 from colo.models.skeleton import seeded
 from colo.tasks import CausalLM, Task
 from colo.tasks.base import ModelLimits
@@ -40,8 +41,9 @@ class _BuiltCustom(BuiltModel):
         self.task, self.corpus = task, corpus
         module = self._rebuild()
         super().__init__(module, None, task, corpus)
-        if notice := _vocabulary_notice(module, corpus):
-            self._notices.append(notice)
+        for notice in (_vocabulary_notice(module, corpus), eval_mode_notice(module)):
+            if notice:
+                self._notices.append(notice)
 
     def _rebuild(self) -> nn.Module:
         # Every rank must make the same weights, whichever generator the constructor draws from.
@@ -62,7 +64,8 @@ class _BuiltCustom(BuiltModel):
             module.config.use_cache = False  # type: ignore[union-attr]
         if self.corpus:
             _fit_forward(module, self.task, set(self.corpus.example_batch(1)))
-        return module.train()
+        set_train_mode(module)
+        return module
 
     def _save_config(self, folder: Path) -> None:
         if self.corpus and self.corpus.label_names:

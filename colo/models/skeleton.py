@@ -11,6 +11,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from colo.models.modes import set_train_mode
+
 # transformers' initialisers pass over a tensor with this attribute.
 _DONE = "_is_hf_initialized"
 
@@ -70,7 +72,8 @@ class Blueprint:
             untie(model, name)
         for parameter in made:
             vars(parameter).pop(_DONE, None)
-        return model.train(), made
+        set_train_mode(model)
+        return model, made
 
 
 def untie(model: Any, name: str) -> None:

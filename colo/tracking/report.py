@@ -87,6 +87,9 @@ def write_run_report(run_dir: Path, config: dict[str, Any], plan_text: str) -> P
     about.append(f"{summary['parameters']:,} parameters")
     body = [f"<h1>{escape(run_dir.name)}</h1><p>{_status(summary['status'])} · {escape(' · '.join(about))}</p>"]
     body.append(_tiles(summary, _FIGURES))
+    if summary.get("differences"):
+        body.append("<h2>Differences from one device</h2>")
+        body += [_pre(difference, wrap=True) for difference in summary["differences"]]
     if summary.get("error"):
         body.append(f"<h2>Error</h2>{_pre(summary['error'], wrap=True)}<h2>Curves</h2>")
     if timeline := read_json(run_dir / "timeline.json"):

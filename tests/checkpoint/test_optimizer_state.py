@@ -26,11 +26,12 @@ class Counting(torch.optim.Optimizer):
 
     def __init__(self, parameters, place, lr=0.5, gain=1.0):
         super().__init__(parameters, {"lr": lr, "gain": gain, "shape": lambda count: count**-0.5})
-        self.place, self.count = place, 0
+        self.place, self.count, self.history, self.generator = place, 0, [], torch.Generator().manual_seed(1)
 
     @torch.no_grad()
     def step(self):
         self.count += 1
+        self.history.append(torch.rand((), generator=self.generator).item())
         self.state["count"] = self.state.get("count", 0) + 1
         for group in self.param_groups:
             group["count"] = group.get("count", 0) + 1
@@ -43,6 +44,7 @@ class Counting(torch.optim.Optimizer):
                     "group": group["count"],
                     "group tensor": group["tensor"].item(),
                     "optimizer": self.count,
+                    "draws": 1 + sum(self.history),
                     "shared state": self.state["count"],
                 }
                 weight.sub_(weight.grad, alpha=group["lr"] * group["gain"] * group["shape"](counts[self.place]))
@@ -90,6 +92,7 @@ CASES = {
     "a count in the group": (partial(Counting, place="group"), SHARDED, STAGES),
     "a tensor in the group": (partial(Counting, place="group tensor"), {}, {}),
     "a count on the optimizer": (partial(Counting, place="optimizer"), {}, {}),
+    "a generator and a list on the optimizer": (partial(Counting, place="draws"), {}, {}),
     "a count of no weight": (partial(Counting, place="shared state"), {}, {}),
     "tensors in containers": (Averaging, SHARDED, STAGES),
     "a wrapper": (Wrapper, {}, {}),
@@ -104,6 +107,23 @@ def test_three_steps_and_three_more_match_an_unbroken_plain_loop(tmp_path, optim
     model, losses, _ = jobs.plain_training(6, optimizer)
     assert_matches(metrics(second, "loss"), losses)
     assert_matches(exported(second), dict(model.state_dict()))
+
+
+class Hoarding(Counting):
+    """Keeps its last gradients in the group, where nothing says which weight's shard each one is."""
+
+    def step(self):
+        super().step()
+        for group in self.param_groups:
+            group["last"] = [weight.grad.clone() for weight in with_gradients(group)]
+
+
+def test_shards_that_are_kept_in_a_group_are_reported_and_a_resumed_run_inherits_that(tmp_path):
+    job = partial(make_job, data=make_data(tmp_path), optim=partial(Hoarding, place="group"))
+    assert run(job(tmp_path / "whole", steps=1))["differences"] == []
+    (difference,) = run(job(tmp_path / "sharded", steps=2, every=1, **SHARDED))["differences"]
+    assert "differs from one device" in difference and "'last'" in difference
+    assert run(job(tmp_path / "sharded", steps=3))["differences"] == [difference]
 
 
 def test_an_optimizer_that_finds_its_own_rate_trains_and_resumes(tmp_path):

@@ -1,12 +1,15 @@
+import html
 import json
 from functools import partial
 
 import pytest
 import torch
 
+from colo.models import Custom
 from colo.optim import SGD, Linear
 from colo.parallel import FSDP, Zero
 from colo.pipeline import OneFOneB
+from colo.tasks import CausalLM
 from colo.tracking.meter import Meter
 from tests.job import jobs
 from tests.job.jobs import assert_matches, make_data, make_job, metrics, run
@@ -47,6 +50,7 @@ def test_the_run_folder_has_what_the_contract_lists(tmp_path):
     assert summary == {"format_version": 1, **returned}
     assert (summary["status"], summary["steps"], summary["world_size"]) == ("finished", 11, 1)
     assert (summary["loss"], summary["val_loss"]) == (rows[-1]["loss"], rows[-1]["val_loss"])
+    assert summary["differences"] == [] and "from one device" not in (folder / "report.html").read_text()
     assert summary["val_accuracy"] is None and summary["step_s"] > 0
     assert summary["peak_memory_mib"] >= rows[-1]["peak_memory_mib"] > 50
     assert jobs.saved_names(folder) == ["step-000011"]
@@ -66,6 +70,37 @@ def test_evaluating_does_not_change_training_and_the_first_evaluation_can_be_tur
     summary = run(make_job(tmp_path / "once", data, dropout=0.3, eval_at_start=False))
     assert metrics(tmp_path / "often", "loss") == metrics(tmp_path / "once", "loss")
     assert summary["initial_val_loss"] is None
+
+
+class Pairwise(jobs.Net):
+    """Its loss depends on which rows are together."""
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        return super().forward(input_ids, labels) + self.embed(input_ids[:, 0]).mean(0).square().sum()
+
+
+def test_a_difference_from_one_device_is_in_the_summary_and_on_the_report(tmp_path):
+    run(make_job(tmp_path, make_data(tmp_path), net=Pairwise, micro_batches=2, steps=1))
+    (difference,) = jobs.summary_of(tmp_path)["differences"]
+    assert "differs from one device" in difference
+    assert html.escape(difference) in (tmp_path / "report.html").read_text()
+
+
+def without_dropout_in_its_blocks():
+    model = jobs.Net(dropout=0.5)
+    model.blocks.eval()
+    return model
+
+
+def test_a_submodule_that_the_model_put_in_eval_mode_stays_so_across_evaluations(tmp_path, caplog):
+    run(make_job(tmp_path, make_data(tmp_path, val_rows=2), net=without_dropout_in_its_blocks, eval_every=2))
+    assert_matches(metrics(tmp_path, "loss"), jobs.plain_training(6)[1])
+    assert "1 of its submodules, such as 'blocks', in evaluation mode" in caplog.text
+
+
+def test_a_model_that_is_in_eval_mode_as_a_whole_is_trained_in_train_mode():
+    built = Custom(lambda: jobs.Net().eval()).build(CausalLM(), None, 0)
+    assert all(module.training for module in built.module.modules()) and not built.notices()
 
 
 def test_no_steps_export_the_initial_weights(tmp_path):
