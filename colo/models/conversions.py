@@ -58,7 +58,7 @@ def match_keys(keys: Iterable[str], model: Any) -> MatchedKeys:
     conversions = get_model_conversion_mapping(model)
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
-    converter_of = {}
+    converter_of: dict[str | None, Any] = {}
     for converter in converters:
         converter_of |= dict.fromkeys(converter.source_patterns, converter)
 

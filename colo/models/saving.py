@@ -130,7 +130,7 @@ class PretrainedFormat(WeightFormat):
 
     def _loads_again(self, stored: Mapping[str, Tensor]) -> bool:
         """Whether `from_pretrained` would find every weight among these. Not all conversions can be undone."""
-        loaded = {}
+        loaded: dict[str, Tensor] = {}
         try:
             for recipe in match_keys(stored, self._model).recipes:
                 loaded |= recipe.run(stored.__getitem__, self._model)

@@ -73,6 +73,7 @@ class LoRA(Reparameterization):
         if tensors is None:
             own = model.state_dict()
             for weight, _ in _adapted(model):
+                assert isinstance(weight.value, Parts)
                 own |= {f"{weight.name}.{part}": tensor for part, tensor in weight.value.named_parameters()}
             tensors = own
         return write_adapter(Path(folder), model, tensors, adapter.Base(base_model))
