@@ -1,5 +1,6 @@
 """Train the same model with colo and with each peer, in turn and repeatedly, and compare speed and memory."""
 
+import argparse
 import dataclasses
 import statistics
 import sys
@@ -16,7 +17,7 @@ from benchmarks.processes import Failed, Turns, finish, run_on_ranks, take_turns
 from benchmarks.runs import Measurement, Run, matrix_product_rate, train
 
 
-def main() -> int:
+def _parse_options() -> argparse.Namespace:
     parser = make_parser("benchmarks", __doc__)
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
     parser.add_argument(
@@ -34,38 +35,59 @@ def main() -> int:
         help="how many others are in memory and take turns with the first contender; 0 runs each alone (default: 1)",
     )
     options = parser.parse_args()
-    runs = make_runs(options, workloads.DEFAULTS[options.device])
-    settings = {variants.label(text): text for text in options.colo}
-    if not settings and not options.peers:
+    if not options.colo and not options.peers:
         parser.error("there is nothing to run: name a peer or a variant of colo")
+    return options
 
-    rate, gpu = _survey(runs[0])
+
+def main() -> int:
+    options = _parse_options()
+    runs = make_runs(options, workloads.DEFAULTS[options.device])
+    settings = {variants.label(text): text for text in options.colo}  # by the contender's name
+    flops_per_s, gpu_notes = _survey_machine(runs[0])
+
     comparisons: list[Comparison] = []
     for run in runs:
-        contenders = [Contender(name, False, run.bf16 or "precision=bf16" in text) for name, text in settings.items()]
-        contenders += [Contender(name, True, run.bf16) for name in PEERS if name in options.peers]
-        (flops,) = finish(run_on_ranks(run.workload.flops_per_step, 1, "cpu", run.log, run.timeout_s))
-        comparisons.append(Comparison(run, contenders, flops, rate))
+        # In a process of its own, since this one must run no tensor operation before it forks.
+        (flops_per_step,) = finish(run_on_ranks(run.workload.flops_per_step, 1, "cpu", run.log, run.timeout_s))
+        comparison = Comparison(run, _contenders(run, settings, options.peers), flops_per_step, flops_per_s)
+        comparisons.append(comparison)
         for repeat in range(options.repeats):
-            for heat in comparisons[-1].heats(options.together):
-                results = take_turns({one.name: _measure(one.name, run, settings.get(one.name)) for one in heat})
-                comparisons[-1].record(heat, results)
+            for heat in comparison.heats(options.together):
+                results = take_turns({one.name: _measure(one, run, settings) for one in heat})
+                comparison.record(heat, results)
                 for name, result in results.items():
                     progress(f"{run.workload.name} {repeat + 1}/{options.repeats}  {name}: {_outcome(result)}")
-                sections = gpu + [comparison.markdown() for comparison in comparisons]
-                text = save(options, sections, [comparison.to_dict() for comparison in comparisons])
+                sections = gpu_notes + [each.markdown() for each in comparisons]
+                text = save(options, sections, [each.to_dict() for each in comparisons])
     print(text)
     progress(f"Saved in {options.out}")
     return 0 if all(comparison.is_sound() for comparison in comparisons) else 1
 
 
-def _survey(run: Run) -> tuple[float, list[str]]:
+def _contenders(run: Run, settings: dict[str, str], peers: list[str]) -> list[Contender]:
+    """colo's variants, and then the chosen peers in the order of `PEERS`."""
+    contenders = []
+    for name, text in settings.items():
+        contenders.append(Contender(name, is_peer=False, bf16=run.bf16 or "precision=bf16" in text))
+    for name in PEERS:
+        if name in peers:
+            contenders.append(Contender(name, is_peer=True, bf16=run.bf16))
+    return contenders
+
+
+def _survey_machine(run: Run) -> tuple[float, list[str]]:
+    """The matrix-product rate of all the ranks together, and a paragraph that names the GPU if there is one."""
+
     def on_rank() -> tuple[float, list[str]]:
-        gpu = [f"GPU: {torch.cuda.get_device_name()}."] if run.device == "cuda" else []
-        return matrix_product_rate(run.device, run.bf16), gpu
+        notes = []
+        if run.device == "cuda":
+            notes.append(f"GPU: {torch.cuda.get_device_name()}.")
+        return matrix_product_rate(run.device, run.bf16), notes
 
     results = finish(run_on_ranks(on_rank, run.ranks, run.device, run.log, run.timeout_s))
-    return sum(rate for rate, _ in results), results[0][1]
+    _, first_ranks_notes = results[0]
+    return sum(rate for rate, _ in results), first_ranks_notes
 
 
 def _outcome(result: Measurement | Failed) -> str:
@@ -74,12 +96,14 @@ def _outcome(result: Measurement | Failed) -> str:
     return f"{statistics.median(result.step_s):.3g} s a step, {result.peak_memory_mib:,.0f} MiB"
 
 
-def _measure(name: str, run: Run, settings: str | None) -> Turns[Measurement]:
-    if settings is not None:
-        return (yield from variants.measure(settings, run))
-    run = dataclasses.replace(run, ranks=1) if name == "pytorch" else run
+def _measure(contender: Contender, run: Run, settings: dict[str, str]) -> Turns[Measurement]:
+    if not contender.is_peer:
+        return (yield from variants.measure(settings[contender.name], run))
+    if contender.name == "pytorch":
+        run = dataclasses.replace(run, ranks=1)
     started_at = time.monotonic()
-    records = yield from run_on_ranks(partial(train, run, PEERS[name]), run.ranks, run.device, run.log, run.timeout_s)
+    on_rank = partial(train, run, PEERS[contender.name])
+    records = yield from run_on_ranks(on_rank, run.ranks, run.device, run.log, run.timeout_s)
     return Measurement.of(records, run, started_at)
 
 

@@ -17,6 +17,8 @@ _TOLERANCES = {"fp32": (1e-4, 2e-3), "bf16": (5e-3, 5e-2)}
 
 @dataclass
 class Contender:
+    """A variant of colo or a peer, with its measurements over all repeats."""
+
     name: str
     is_peer: bool
     bf16: bool
@@ -31,7 +33,14 @@ class Contender:
 
     @property
     def times(self) -> list[float]:
-        return [time for measurement in self.measurements for time in measurement.step_s]
+        times = []
+        for measurement in self.measurements:
+            times += measurement.step_s
+        return times
+
+    @property
+    def ranks(self) -> int:
+        return self.measurements[0].ranks
 
     @property
     def step_s(self) -> float:
@@ -44,6 +53,8 @@ class Contender:
 
 @dataclass
 class Comparison:
+    """All contenders on one workload. The first is the yardstick that the others are timed against."""
+
     run: Run
     contenders: list[Contender]
     flops_per_step: float
@@ -51,14 +62,18 @@ class Comparison:
     """The matrix-product rate of all the ranks together."""
 
     def heats(self, together: int) -> Iterator[list[Contender]]:
-        """The groups that take turns. Each starts with the same contender, which the others are timed against."""
+        """The groups that take turns: the yardstick, and up to ``together`` others. One that failed is left out."""
         if together < 1:
-            yield from ([one] for one in self.contenders if not one.failure)
+            for contender in self.contenders:
+                if not contender.failure:
+                    yield [contender]
             return
-        first, *others = self.contenders
-        others = [other for other in others if not other.failure]
-        for start in range(0, len(others) or 1, together):
-            if heat := [one for one in (first, *others[start : start + together]) if not one.failure]:
+        yardstick = self.contenders[0]
+        others = _without_failures(self.contenders[1:])
+        # With no others, the yardstick still runs once.
+        for start in range(0, max(len(others), 1), together):
+            heat = _without_failures([yardstick, *others[start : start + together]])
+            if heat:
                 yield heat
 
     def record(self, heat: Sequence[Contender], results: Mapping[str, Measurement | Failed]) -> None:
@@ -70,33 +85,39 @@ class Comparison:
                 continue
             contender.measurements.append(result)
             if isinstance(yardstick, Measurement):
-                contender.paces += [own / other for own, other in zip(result.step_s, yardstick.step_s, strict=True)]
+                for own_s, yardstick_s in zip(result.step_s, yardstick.step_s, strict=True):
+                    contender.paces.append(own_s / yardstick_s)
 
     def rows(self) -> list[dict[str, Any]]:
+        """The figures of each contender that has run, as results.json holds them."""
         done = [contender for contender in self.contenders if contender.measurements]
         peers = [contender for contender in done if contender.is_peer]
+        return [self._row(contender, peers, reference=(peers or done)[0]) for contender in done]
+
+    def _row(self, contender: Contender, peers: Sequence[Contender], reference: Contender) -> dict[str, Any]:
         # One process is a yardstick for speed, but has no ranks to share memory or traffic with.
-        rivals = [peer for peer in peers if peer.measurements[0].ranks == self.run.ranks]
-        return [
-            {
-                "name": contender.name,
-                "step_s": contender.step_s,
-                "step_s_quartiles": _quartiles(contender.times),
-                "time_vs_first_quartiles": _quartiles(contender.paces) if contender.paces else None,
-                "time_vs_first": contender.pace if contender.paces else None,
-                "peak_memory_mib": contender.peak_memory_mib,
-                "first_step_s": statistics.median(run.first_step_s for run in contender.measurements),
-                "share_of_matrix_rate": self.flops_per_step / contender.step_s / self._rate(contender),
-                "speed_vs_fastest_peer": _speed(contender, peers),
-                "speed_vs_fastest_parallel_peer": _speed(contender, rivals),
-                "memory_vs_leanest_peer": (
-                    contender.peak_memory_mib / min(peer.peak_memory_mib for peer in peers) if peers else None
-                ),
-                "last_loss": contender.measurements[0].losses[-1],
-                **_agreement(contender, (peers or done)[0]),
-            }
-            for contender in done
-        ]
+        parallel_peers = [peer for peer in peers if peer.ranks == self.run.ranks]
+        pace = pace_quartiles = memory_ratio = None
+        if contender.paces:
+            pace = contender.pace
+            pace_quartiles = _quartiles(contender.paces)
+        if peers:
+            memory_ratio = contender.peak_memory_mib / min(peer.peak_memory_mib for peer in peers)
+        return {
+            "name": contender.name,
+            "step_s": contender.step_s,
+            "step_s_quartiles": _quartiles(contender.times),
+            "time_vs_first_quartiles": pace_quartiles,
+            "time_vs_first": pace,
+            "peak_memory_mib": contender.peak_memory_mib,
+            "first_step_s": statistics.median(run.first_step_s for run in contender.measurements),
+            "share_of_matrix_rate": self.flops_per_step / contender.step_s / self._rate(contender),
+            "speed_vs_fastest_peer": _speed(contender, peers),
+            "speed_vs_fastest_parallel_peer": _speed(contender, parallel_peers),
+            "memory_vs_leanest_peer": memory_ratio,
+            "last_loss": contender.measurements[0].losses[-1],
+            **_agreement(contender, reference),
+        }
 
     def is_sound(self) -> bool:
         """Whether every variant of colo ran, and nobody learned something else."""
@@ -114,63 +135,107 @@ class Comparison:
         }
 
     def markdown(self) -> str:
-        header = ["", "Step, s (quartiles)", "Time vs first row (quartiles)", "Peak MiB per rank", "First step, s"]
-        header += ["Share of matrix rate"]
-        header += ["Speed vs fastest peer", f"vs fastest {self.run.ranks}-rank peer", "Memory vs leanest peer"]
-        rows = self.rows()
-        notes = [
-            f"The machine multiplies matrices at {self.flops_per_s / 1e9:,.0f} GFLOP/s, "
-            f"which would take {self.flops_per_step / self.flops_per_s:.3g} s a step."
+        header = [
+            "",
+            "Step, s (quartiles)",
+            "Time vs first row (quartiles)",
+            "Peak MiB per rank",
+            "First step, s",
+            "Share of matrix rate",
+            "Speed vs fastest peer",
+            f"vs fastest {self.run.ranks}-rank peer",
+            "Memory vs leanest peer",
+            "Last loss",
+            "Learns the same (loss, norm)",
         ]
-        notes += [f"{one.name} could not run: {one.failure}" for one in self.contenders if one.failure]
-        cells = table([*header, "Last loss", "Learns the same (loss, norm)"], map(_cells, rows))
-        return "\n\n".join([heading(self.run), cells, *notes])
+        paragraphs = [
+            heading(self.run),
+            table(header, map(_cells, self.rows())),
+            f"The machine multiplies matrices at {self.flops_per_s / 1e9:,.0f} GFLOP/s, "
+            f"which would take {self.flops_per_step / self.flops_per_s:.3g} s a step.",
+        ]
+        for contender in self.contenders:
+            if contender.failure:
+                paragraphs.append(f"{contender.name} could not run: {contender.failure}")
+        return "\n\n".join(paragraphs)
 
     def _rate(self, contender: Contender) -> float:
-        # One process gets all the cores, but only one of the GPUs.
-        return self.flops_per_s * (contender.measurements[0].ranks / self.run.ranks if self.run.device == "cuda" else 1)
+        """The matrix-product rate that is open to a contender. One process gets all the cores, but only one GPU."""
+        if self.run.device == "cuda":
+            return self.flops_per_s * contender.ranks / self.run.ranks
+        return self.flops_per_s
+
+
+def _without_failures(contenders: Sequence[Contender]) -> list[Contender]:
+    return [contender for contender in contenders if not contender.failure]
 
 
 def _agreement(contender: Contender, reference: Contender) -> dict[str, Any]:
+    """How far the contender's losses and norms are from those of the reference's first run."""
     expected = reference.measurements[0]
     loss = max(_deviation(run.losses, expected.losses) for run in contender.measurements)
     norm = max(_deviation(run.grad_norms, expected.grad_norms) for run in contender.measurements)
     loss_bound, norm_bound = _TOLERANCES["bf16" if contender.bf16 or reference.bf16 else "fp32"]
-    agrees = loss <= loss_bound and norm <= norm_bound
-    return {
-        "agrees": None if agrees and contender is reference else agrees,
-        "loss_deviation": loss,
-        "grad_norm_deviation": norm,
-    }
+    agrees: bool | None = loss <= loss_bound and norm <= norm_bound
+    if agrees and contender is reference:
+        agrees = None  # agreeing with itself shows nothing
+    return {"agrees": agrees, "loss_deviation": loss, "grad_norm_deviation": norm}
 
 
 def _deviation(actual: Sequence[float], expected: Sequence[float]) -> float:
+    """The largest relative difference. A NaN counts as infinite, since ``max`` could pass over it."""
     gaps = [abs(left - right) / abs(right) for left, right in zip(actual, expected, strict=True)]
-    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
+    if any(map(math.isnan, gaps)):
+        return math.inf
+    return max(gaps)
 
 
 def _quartiles(times: Sequence[float]) -> list[float]:
-    return statistics.quantiles(times, method="inclusive")[::2] if len(times) > 1 else [times[0], times[0]]
+    """The lower and the upper one."""
+    if len(times) == 1:
+        return [times[0], times[0]]
+    lower, _, upper = statistics.quantiles(times, method="inclusive")
+    return [lower, upper]
 
 
 def _speed(contender: Contender, peers: Sequence[Contender]) -> float | None:
-    paced = all(one.paces for one in (contender, *peers))
-    own, *others = (one.pace if paced else one.step_s for one in (contender, *peers))
-    return min(others) / own if others else None
+    """How many times as fast as the fastest of these peers the contender is."""
+    if not peers:
+        return None
+    if all(one.paces for one in (contender, *peers)):
+        return min(peer.pace for peer in peers) / contender.pace
+    return min(peer.step_s for peer in peers) / contender.step_s
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
-    (low, high), pace = row["step_s_quartiles"], row["time_vs_first"]
-    ratios = [row[key] for key in ("speed_vs_fastest_peer", "speed_vs_fastest_parallel_peer", "memory_vs_leanest_peer")]
-    verdict = f"{'yes' if row['agrees'] else 'NO'} ({row['loss_deviation']:.0e}, {row['grad_norm_deviation']:.0e})"
     return [
         row["name"],
-        f"{row['step_s']:.3g} ({low:.3g} to {high:.3g})",
-        "{:.2f} ({:.2f} to {:.2f})".format(pace, *row["time_vs_first_quartiles"]) if pace else "",
+        _with_quartiles(row["step_s"], row["step_s_quartiles"], ".3g"),
+        _with_quartiles(row["time_vs_first"], row["time_vs_first_quartiles"], ".2f"),
         f"{row['peak_memory_mib']:,.0f}",
         f"{row['first_step_s']:.1f}",
         f"{row['share_of_matrix_rate']:.0%}",
-        *("" if ratio is None else f"{ratio:.2f}" for ratio in ratios),
+        _ratio(row["speed_vs_fastest_peer"]),
+        _ratio(row["speed_vs_fastest_parallel_peer"]),
+        _ratio(row["memory_vs_leanest_peer"]),
         f"{row['last_loss']:.4f}",
-        "reference" if row["agrees"] is None else verdict,
+        _verdict(row),
     ]
+
+
+def _with_quartiles(median: float | None, quartiles: Sequence[float], style: str) -> str:
+    if median is None:
+        return ""
+    lower, upper = quartiles
+    return f"{median:{style}} ({lower:{style}} to {upper:{style}})"
+
+
+def _ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}"
+
+
+def _verdict(row: dict[str, Any]) -> str:
+    if row["agrees"] is None:
+        return "reference"
+    answer = "yes" if row["agrees"] else "NO"
+    return f"{answer} ({row['loss_deviation']:.0e}, {row['grad_norm_deviation']:.0e})"

@@ -21,7 +21,8 @@ from pydoc_data.topics import topics
 def write_corpus(path: Path, megabytes: int) -> None:
     text = "\n".join(topics.values())
     if path.suffix == ".jsonl":
-        text = "".join(json.dumps({"text": text[at : at + 2000]}) + "\n" for at in range(0, len(text), 2000))
+        documents = [text[start : start + 2000] for start in range(0, len(text), 2000)]
+        text = "".join(json.dumps({"text": document}) + "\n" for document in documents)
     block = text.encode()
     with path.open("wb") as stream:
         for _ in range(max(1, round(megabytes * 1e6 / len(block)))):
@@ -42,7 +43,8 @@ def measure(path: Path, tokenizer: str) -> tuple[float, float, float]:
     data = Data(path=str(path), tokenizer=tokenizer, cache_dir=str(path.parent / "cache"))
     # A first, small corpus pays for the imports.
     load_corpus(Data(tokenizer=tokenizer, cache_dir=data.cache_dir), CausalLM(), Tiny(), seed=0)
-    levels, done = [heap_mib()], threading.Event()
+    levels = [heap_mib()]
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.005):
@@ -50,11 +52,13 @@ def measure(path: Path, tokenizer: str) -> tuple[float, float, float]:
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
-    cpu, wall = time.process_time(), time.perf_counter()
+    cpu_start = time.process_time()
+    wall_start = time.perf_counter()
     corpus = load_corpus(data, CausalLM(), Tiny(), seed=0)
     for step in range(100):
         corpus.train_batch(16 * step, 16)
-    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+    cpu = time.process_time() - cpu_start
+    wall = time.perf_counter() - wall_start
     done.set()
     watcher.join()
     return cpu, wall, max(levels) - levels[0]

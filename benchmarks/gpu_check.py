@@ -6,30 +6,23 @@ of its own under a time limit. This process needs only the standard library, so 
 
 import argparse
 import json
-import math
 import os
-import platform
-import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-import xml.etree.ElementTree as ElementTree
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from benchmarks import gpu_check_wheels as wheels
-from benchmarks.gpu_check_steps import Step
+from benchmarks.gpu_check_report import judge_losses, judge_tests, report, speed_section
+from benchmarks.gpu_check_steps import Machine, Step
 
 BUDGET_S = 460  # which leaves time, within 8 minutes, to end a step that hangs and to write the report
-GOAL_SPEED, GOAL_MEMORY = 1.15, 0.8
 _MOST_GPUS = 8
-_LOSS_BOUND = 2e-2  # as for bf16 in mode=check
 # Just large enough that mode=check streams the plain model through the GPU, as it does for a real one.
 _LARGE_MODEL = "mesh=1 parallel=ddp model.hidden_size=2048 model.heads=16 model.layers=5"
 _DESCRIBE_GPUS = """
@@ -44,17 +37,8 @@ class CannotStart(Exception):
     """Nothing was checked. The message says what to do."""
 
 
-@dataclass(frozen=True)
-class Machine:
-    device: str
-    ranks: int
-    precision: str  # the 16-bit one that it multiplies quickly
-    memory_bytes: int
-    description: str
-
-
 def find_gpus() -> Machine:
-    """Asks in another process, since a broken driver can hang."""
+    """This machine's GPUs. It asks in another process, since a broken driver can hang."""
     try:
         result = subprocess.run([sys.executable, "-c", _DESCRIBE_GPUS], capture_output=True, text=True, timeout=90)
     except subprocess.TimeoutExpired:
@@ -115,66 +99,6 @@ def layout_step(number: int, layout: str, machine: Machine, scratch: Path, logs:
     return Step(f"mode=check {layout}", command, limit_s, logs / f"layout-{number}.log")
 
 
-def judge_tests(step: Step, results: Path, on_gpu: bool) -> None:
-    if not results.exists():
-        return
-    suite = next(ElementTree.parse(results).iter("testsuite"))
-    failed, skipped = int(suite.attrib["failures"]) + int(suite.attrib["errors"]), int(suite.attrib["skipped"])
-    passed = int(suite.attrib["tests"]) - failed - skipped
-    step.note = f"{passed} passed, {failed} failed, {skipped} skipped"
-    if on_gpu and not passed and not step.failure:
-        step.failure = "no test ran"
-
-
-def judge_losses(step: Step, own: list[float], plain: list[float]) -> None:
-    """A speed counts only if the side that reached it was training."""
-    step.note = f"loss {own[0]:.3f} to {own[-1]:.3f}"
-    if not (all(map(math.isfinite, own)) and own[-1] < own[0]):
-        step.failure = "the loss did not fall"
-    elif not abs(own[0] - plain[0]) <= _LOSS_BOUND * plain[0]:
-        step.failure = f"its first loss is not the plain loop's {plain[0]:.3f}"
-
-
-def speed_section(colo: dict[str, Any], plain: dict[str, Any], machine: Machine) -> list[str]:
-    speed, memory = plain["step_s"] / colo["step_s"], colo["peak_bytes"] / plain["peak_bytes"]
-    shape = colo["workload"]
-    lines = [
-        "## Speed and memory",
-        "",
-        f"A Llama of {shape['parameters'] / 1e6:,.1f}M parameters in {shape['layers']} layers, {machine.precision}, "
-        f"compiled. Each rank has {shape['rows']} rows of {shape['length']} tokens.",
-        "",
-        "| | s/step | tokens/s | peak GiB |",
-        "|---|---|---|---|",
-    ]
-    for name, side in (("colo", colo), ("PyTorch with DDP" if machine.ranks > 1 else "PyTorch", plain)):
-        figures = f"{side['step_s']:.4f} | {side['tokens_per_s']:,.0f} | {side['peak_bytes'] / 2**30:.2f}"
-        lines.append(f"| {name} | {figures} |")
-    verdicts = ["met" if speed >= GOAL_SPEED else "not met", "met" if memory <= GOAL_MEMORY else "not met"]
-    if machine.device == "cpu":
-        verdicts = ["a rehearsal says nothing of it"] * 2
-    lines += ["", "| colo against PyTorch | Measured | Goal | |", "|---|---|---|---|"]
-    lines.append(f"| Speed | {speed:.2f} | {GOAL_SPEED} or more | {verdicts[0]} |")
-    lines.append(f"| Peak memory | {memory:.2f} | {GOAL_MEMORY} or less | {verdicts[1]} |")
-    return [*lines, ""]
-
-
-def report(machine: Machine, steps: list[Step], speed: list[str], seconds: float) -> str:
-    failed = [step for step in steps if step.failure]
-    verdict = f"FAILED: {len(failed)} of {len(steps)} steps" if failed else f"passed: all {len(steps)} steps"
-    software = f"Python {platform.python_version()}, transformers {version('transformers')}"
-    lines = [f"# colo's GPU check {verdict}", "", f"{machine.description}, {software}. It took {seconds:.0f} s.", ""]
-    lines += [*speed, "## Steps", "", "| Step | s | Result | |", "|---|---|---|---|"]
-    for step in steps:
-        result = f"FAILED: {step.failure}" if step.failure else "passed"
-        lines.append(f"| {step.name} | {step.seconds:.0f} | {result} | {step.note} |")
-    for step in failed:
-        if output := step.last_lines():
-            lines += ["", f"## {step.name}", "", f"The end of {step.log}:", ""]
-            lines += ["```", f"$ {shlex.join(step.command)}", output, "```"]
-    return "\n".join(lines) + "\n"
-
-
 def step_environment(scratch: Path, site: Path) -> dict[str, str]:
     """Off the network, and out of the user's caches, where figures measured on a shared GPU must not end up."""
     environment = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
@@ -197,18 +121,38 @@ def provide_packages(folder: Path, site: Path) -> None:
     sys.path.insert(0, str(site))
 
 
-def run(arguments: argparse.Namespace, scratch: Path) -> bool:
-    """Returns whether every step passed."""
-    start, budget = time.monotonic(), arguments.budget
+def find_machine(cpu_ranks: int | None) -> Machine:
     if lacking := wheels.missing(wheels.OWN):
         raise CannotStart(
             f"{sys.executable} lacks {', '.join(lacking)}. Name another with PYTHON=..., or install that."
         )
-    if arguments.cpu:
-        description = f"A rehearsal on {arguments.cpu} CPU ranks, torch {version('torch')}"
-        machine = Machine("cpu", arguments.cpu, "bf16", 0, description)
-    else:
-        machine = find_gpus()
+    if not cpu_ranks:
+        return find_gpus()
+    return Machine("cpu", cpu_ranks, "bf16", 0, f"A rehearsal on {cpu_ranks} CPU ranks, torch {version('torch')}")
+
+
+def layout_steps(machine: Machine, scratch: Path, logs: Path, limit_s: float) -> list[Step]:
+    chosen = layouts(machine.ranks, machine.precision)
+    if machine.device == "cuda":
+        chosen.insert(0, _LARGE_MODEL)
+    return [layout_step(number, layout, machine, scratch, logs, limit_s) for number, layout in enumerate(chosen)]
+
+
+def judge_benchmark(sides: dict[str, Step], machine: Machine, scratch: Path) -> list[str]:
+    """The report's lines on speed, or none unless both sides ran."""
+    if any(step.failure for step in sides.values()):
+        return []
+    results = {side: json.loads((scratch / f"{side}.json").read_text()) for side in sides}
+    for side, step in sides.items():
+        judge_losses(step, results[side]["losses"], results["plain"]["losses"])
+    return speed_section(results["colo"], results["plain"], machine)
+
+
+def run(arguments: argparse.Namespace, scratch: Path) -> bool:
+    """Run the whole check, and return whether every step passed."""
+    start = time.monotonic()
+    budget = arguments.budget
+    machine = find_machine(arguments.cpu)
     provide_packages(arguments.wheels.absolute(), scratch / "site")
     logs = arguments.out.absolute() / "logs"
     logs.mkdir(parents=True, exist_ok=True)
@@ -218,28 +162,23 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
 
     cores = len(os.sched_getaffinity(0))
     sides = {side: benchmark_step(side, machine, scratch, logs, 0.35 * budget) for side in ("colo", "plain")}
-    tests = tests_step(min(max(cores // 4, 1), 4), scratch, logs, budget)
-    checks = []
-    large = [_LARGE_MODEL] if machine.device == "cuda" else []
-    for number, layout in enumerate([*large, *layouts(machine.ranks, machine.precision)]):
-        checks.append(layout_step(number, layout, machine, scratch, logs, 0.25 * budget))
+    test_workers = min(max(cores // 4, 1), 4)
+    tests = tests_step(test_workers, scratch, logs, budget)
+    checks = layout_steps(machine, scratch, logs, 0.25 * budget)
 
-    environment, cancelled = step_environment(scratch, scratch / "site"), threading.Event()
+    environment = step_environment(scratch, scratch / "site")
+    cancelled = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: cancelled.set())
     # The benchmark has the GPUs to itself. The other steps are small, spend their time starting, and can share them.
     for step in sides.values():
         step.run(environment, start + budget, cancelled)
-    with ThreadPoolExecutor(arguments.jobs or min(max(cores // machine.ranks, 2), 5)) as pool:
+    jobs = arguments.jobs or min(max(cores // machine.ranks, 2), 5)
+    with ThreadPoolExecutor(jobs) as pool:
         list(pool.map(lambda step: step.run(environment, start + budget, cancelled), [tests, *checks]))
 
     judge_tests(tests, scratch / "tests.xml", machine.device == "cuda")
-    speed = []
-    if not any(step.failure for step in sides.values()):
-        results = {side: json.loads((scratch / f"{side}.json").read_text()) for side in sides}
-        for side, step in sides.items():
-            judge_losses(step, results[side]["losses"], results["plain"]["losses"])
-        speed = speed_section(results["colo"], results["plain"], machine)
+    speed = judge_benchmark(sides, machine, scratch)
     steps = [tests, *checks, *sides.values()]
     text = report(machine, steps, speed, time.monotonic() - start)
     (arguments.out / "report.md").write_text(text)

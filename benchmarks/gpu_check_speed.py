@@ -39,6 +39,8 @@ Step = Callable[[dict[str, Tensor]], Tensor]  # from a global batch to this rank
 
 @dataclass(frozen=True)
 class Workload:
+    """A Llama's shape, and each rank's share of a batch."""
+
     layers: int = 16
     width: int = 2048
     heads: int = 32
@@ -75,6 +77,9 @@ class Workload:
         """Low ids are the common ones, so that there is something to learn."""
         draws = torch.rand(ranks * self.rows, self.length, generator=torch.Generator().manual_seed(step))
         return (self.vocabulary**draws).long() - 1
+
+
+_REHEARSAL = Workload(layers=2, width=64, heads=4, kv_heads=2, vocabulary=256, length=32, rows=2)  # for CPU ranks
 
 
 def sized_for(memory_bytes: int, precision: str) -> Workload:
@@ -128,7 +133,8 @@ def plain_step(workload: Workload, precision: str, device: torch.device, example
     for module in (*model.model.layers, model.model.norm):
         module.compile()
     model.loss_function = torch.compile(model.loss_function)
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     if ranks > 1:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
@@ -149,24 +155,40 @@ def plain_step(workload: Workload, precision: str, device: torch.device, example
     return step
 
 
-def _measure(arguments: argparse.Namespace, store: str, rank: int, abort: object) -> dict[str, Any]:
-    ranks, on_gpu = arguments.ranks, arguments.device == "cuda"
+def _join_ranks(device_type: str, store: str, rank: int, ranks: int) -> torch.device:
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(threads_per_rank(ranks))
-    device, backend = torch.device("cpu"), "gloo"
-    workload = Workload(layers=2, width=64, heads=4, kv_heads=2, vocabulary=256, length=32, rows=2)
-    if on_gpu:
-        device, backend = torch.device("cuda", rank), "cpu:gloo,cuda:nccl"
+    if device_type == "cuda":
+        device = torch.device("cuda", rank)
         torch.cuda.set_device(device)
-        workload = sized_for(arguments.memory_bytes, arguments.precision)
+        backend = "cpu:gloo,cuda:nccl"
+    else:
+        device = torch.device("cpu")
+        backend = "gloo"
     dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
+    return device
 
+
+def _make_batches(workload: Workload, ranks: int, pinned: bool) -> list[dict[str, Tensor]]:
+    """Every step's global batch, made ahead so that making it is not timed."""
     batches = []
     for number in range(WARMUP_STEPS + TIMED_STEPS):
         ids = workload.batch(number, ranks)
         batch = {"input_ids": ids, "labels": ids.clone()}
-        batches.append({key: value.pin_memory() for key, value in batch.items()} if on_gpu else batch)
+        if pinned:
+            batch = {key: value.pin_memory() for key, value in batch.items()}
+        batches.append(batch)
+    return batches
+
+
+def _measure(arguments: argparse.Namespace, store: str, rank: int, abort: object) -> dict[str, Any]:
+    """On each rank: train, and return the figures for the report."""
+    ranks = arguments.ranks
+    on_gpu = arguments.device == "cuda"
+    device = _join_ranks(arguments.device, store, rank, ranks)
+    workload = sized_for(arguments.memory_bytes, arguments.precision) if on_gpu else _REHEARSAL
+    batches = _make_batches(workload, ranks, pinned=on_gpu)
     make_step = colo_step if arguments.side == "colo" else plain_step
     step = make_step(workload, arguments.precision, device, batches[0])
 
@@ -178,7 +200,8 @@ def _measure(arguments: argparse.Namespace, store: str, rank: int, abort: object
     step_s = (_when_all_are_idle(device) - start) / TIMED_STEPS
 
     peak = torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peaks, mean_losses = torch.tensor([peak]), torch.stack(losses).float().cpu() / ranks
+    peaks = torch.tensor([peak])
+    mean_losses = torch.stack(losses).float().cpu() / ranks
     dist.all_reduce(peaks, dist.ReduceOp.MAX)
     dist.all_reduce(mean_losses)
     dist.destroy_process_group()
@@ -192,6 +215,7 @@ def _measure(arguments: argparse.Namespace, store: str, rank: int, abort: object
 
 
 def _when_all_are_idle(device: torch.device) -> float:
+    """The time at which every rank has finished all that it has queued."""
     if device.type == "cuda":
         torch.cuda.synchronize()
     dist.all_reduce(torch.zeros(1))

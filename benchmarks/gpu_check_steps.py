@@ -12,8 +12,21 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
+@dataclass(frozen=True)
+class Machine:
+    """The devices that the steps run on."""
+
+    device: str
+    ranks: int
+    precision: str  # the 16-bit one that it multiplies quickly
+    memory_bytes: int  # of the smallest GPU
+    description: str
+
+
 @dataclass
 class Step:
+    """One command of the check, and afterwards its outcome. ``failure`` is None once it has passed."""
+
     name: str
     command: list[str]
     limit_s: float  # so that a step that hangs leaves the others their time
@@ -34,21 +47,28 @@ class Step:
         while process.poll() is None and time.monotonic() < deadline and not cancelled.is_set():
             time.sleep(0.05)
         self.seconds = time.monotonic() - start
-        if process.returncode is None:
-            self.failure = (
-                "interrupted" if cancelled.is_set() else f"hung, or too slow: ended after {self.seconds:.0f} s"
-            )
-        else:
-            self.failure = f"exit status {process.returncode}" if process.returncode else None
+        self.failure = self._failure_of(process.returncode, cancelled.is_set())
         _end(process)
         print(f"{'FAILED' if self.failure else 'passed'}  {self.seconds:4.0f} s  {self.name}", flush=True)
 
+    def _failure_of(self, exit_status: int | None, was_cancelled: bool) -> str | None:
+        if exit_status == 0:
+            return None
+        if exit_status is not None:
+            return f"exit status {exit_status}"
+        if was_cancelled:
+            return "interrupted"
+        return f"hung, or too slow: ended after {self.seconds:.0f} s"
+
     def last_lines(self, count: int = 40) -> str:
-        lines = self.log.read_text(errors="replace").splitlines() if self.log.exists() else []
+        if not self.log.exists():
+            return ""
+        lines = self.log.read_text(errors="replace").splitlines()
         return "\n".join(lines[-count:])
 
 
 def _end(process: subprocess.Popen) -> None:
+    """Kill the process, if it still runs, and all that it started."""
     import psutil  # which may only just have been unpacked
 
     # The tests start commands in sessions of their own, which a signal to the group would miss.

@@ -25,14 +25,17 @@ def main() -> int:
     options = parser.parse_args()
     if not 0 < options.share < 1 or options.device != "cpu" or sys.platform != "linux":
         parser.error("this needs Linux, --device cpu, and a --share between 0 and 1")
-    runs, study = make_runs(options, ["smollm2"]), Study(options)
+    runs = make_runs(options, ["smollm2"])
+    study = Study(options)
     shown = [_compare(study, run, options.share) for run in runs]
     return 0 if all(shown) else 1
 
 
 def _compare(study: Study, run: Run, share: float) -> bool:
+    """Whether the job trains with offload, and runs out of memory without it."""
     state_mib = _BYTES_PER_WEIGHT * run.workload.empty_model().num_parameters() / run.ranks / MIB
-    outcomes, failures = [], {}
+    outcomes = []
+    failures = {}
     for offload in ("disk", "none"):
         try:
             measured = study.attempt(f"parallel=zero offload={offload}", run, data_limit_mib=share * state_mib)

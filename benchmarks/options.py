@@ -28,6 +28,7 @@ def positive(text: str) -> int:
 
 
 def make_parser(command: str, about: str | None, steps: int = 5, ranks: int | None = None) -> argparse.ArgumentParser:
+    """A parser with the shared options. ``steps`` and ``ranks`` are this command's defaults."""
     parser = argparse.ArgumentParser(f"python -m {command}", description=about)
     gpus = torch.cuda.device_count()
     add = parser.add_argument
@@ -52,14 +53,12 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def make_runs(options: argparse.Namespace, default_workloads: Sequence[str]) -> list[Run]:
     """Return a run for each chosen workload, and make the output folder."""
-    on_gpu, gpus = options.device == "cuda", torch.cuda.device_count()
-    ranks = options.ranks or (max(gpus, 1) if on_gpu else 2)
-    if on_gpu and ranks > gpus:
-        raise SystemExit(
-            f"{ranks} ranks need as many GPUs, but this host has {gpus}. Lower --ranks or use --device cpu."
-        )
-    sizes = {name: value for name in ("batch_size", "seq_len") if (value := getattr(options, name))}
-    chosen = [dataclasses.replace(workloads.find(name), **sizes) for name in options.workloads or default_workloads]
+    on_gpu = options.device == "cuda"
+    ranks = _count_ranks(options.ranks, on_gpu)
+    chosen = [_resized(workloads.find(name), options) for name in options.workloads or default_workloads]
+    precision = options.precision or ("bf16" if on_gpu else "fp32")
+    compiles = on_gpu if options.compile is None else options.compile
+
     options.out = options.out or Path("outputs", "benchmarks", time.strftime("%Y-%m-%d_%H-%M-%S"))
     options.out.mkdir(parents=True, exist_ok=True)
     return [
@@ -67,8 +66,8 @@ def make_runs(options: argparse.Namespace, default_workloads: Sequence[str]) -> 
             workload,
             ranks,
             options.device,
-            bf16=options.precision == "bf16" if options.precision else on_gpu,
-            compile=on_gpu if options.compile is None else options.compile,
+            bf16=precision == "bf16",
+            compile=compiles,
             warmup=options.warmup,
             steps=options.steps,
             timeout_s=options.timeout,
@@ -76,6 +75,24 @@ def make_runs(options: argparse.Namespace, default_workloads: Sequence[str]) -> 
         )
         for workload in chosen
     ]
+
+
+def _count_ranks(asked: int | None, on_gpu: bool) -> int:
+    if not on_gpu:
+        return asked or 2
+    gpus = torch.cuda.device_count()
+    ranks = asked or max(gpus, 1)
+    if ranks > gpus:
+        raise SystemExit(
+            f"{ranks} ranks need as many GPUs, but this host has {gpus}. Lower --ranks or use --device cpu."
+        )
+    return ranks
+
+
+def _resized(workload: workloads.Workload, options: argparse.Namespace) -> workloads.Workload:
+    return dataclasses.replace(
+        workload, batch_size=options.batch_size or workload.batch_size, seq_len=options.seq_len or workload.seq_len
+    )
 
 
 def save(options: argparse.Namespace, sections: Sequence[str], results: Any) -> str:
@@ -86,21 +103,34 @@ def save(options: argparse.Namespace, sections: Sequence[str], results: Any) -> 
     listed = ", ".join(f"{name} {version}" for name, version in versions.items())
     text = "\n\n".join([f"`{command}`", f"{machine}; {listed}.", *sections]) + "\n"
     header = {"format_version": FORMAT_VERSION, "command": command, "machine": machine, "versions": versions}
-    for name, content in (("results.md", text), ("results.json", json.dumps(header | {"results": results}, indent=1))):
-        partial = options.out / f"{name}.partial"
-        partial.write_text(content)
-        partial.replace(options.out / name)
+    _write_atomically(options.out / "results.md", text)
+    _write_atomically(options.out / "results.json", json.dumps(header | {"results": results}, indent=1))
     return text
 
 
+def _write_atomically(path: Path, content: str) -> None:
+    """An interrupted benchmark then keeps the results that it saved last."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(content)
+    partial.replace(path)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |" for line in lines)
+    """A Markdown table."""
+    lines = []
+    for row in (header, ["---"] * len(header), *rows):
+        cells = [str(cell).replace("|", r"\|") for cell in row]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def heading(run: Run) -> str:
-    precision = ("bf16" if run.bf16 else "fp32") + (", compiled" if run.compile else "")
-    return f"## {run.workload}, {precision}, {run.ranks} {run.device} rank{'s' * (run.ranks > 1)}"
+    facts = [str(run.workload), "bf16" if run.bf16 else "fp32"]
+    if run.compile:
+        facts.append("compiled")
+    noun = "rank" if run.ranks == 1 else "ranks"
+    facts.append(f"{run.ranks} {run.device} {noun}")
+    return f"## {', '.join(facts)}"
 
 
 def progress(message: str) -> None:
@@ -119,5 +149,8 @@ def _versions(*packages: str) -> dict[str, str]:
 
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    return names[0].partition(":")[2].strip() if names else platform.machine()
+    if info.exists():
+        for line in info.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

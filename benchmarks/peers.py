@@ -32,6 +32,7 @@ from benchmarks.workloads import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY
 
 
 def pytorch(run: Run, device: torch.device) -> Step:
+    """One process, with no parallelism."""
     model = run.workload.model().to(device)
     return _plain_step(_compiled(model, run), run, device, run.bf16)
 
@@ -42,6 +43,7 @@ def ddp(run: Run, device: torch.device) -> Step:
 
 
 def fsdp2(run: Run, device: torch.device, reshard: bool) -> Step:
+    """One group for each block. Unless they ``reshard``, blocks keep their gathered weights until backward."""
     model = run.workload.model()
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if run.bf16 else MixedPrecisionPolicy()
     mesh = init_device_mesh(device.type, (run.ranks,))
@@ -69,8 +71,9 @@ def megatron(run: Run, device: torch.device) -> Step:
         for block in _blocks(model):
             block.compile()
     # Fused and foreach kernels take DTensors or plain tensors, never a mixture.
-    groups = [[p for p in model.parameters() if isinstance(p, DTensor) == split] for split in (True, False)]
-    optimizer = _adamw([{"params": group} for group in groups])
+    sharded = [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]
+    replicated = [parameter for parameter in model.parameters() if not isinstance(parameter, DTensor)]
+    optimizer = _adamw([{"params": sharded}, {"params": replicated}])
 
     def step(batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100).flatten().to(device)
@@ -80,15 +83,23 @@ def megatron(run: Run, device: torch.device) -> Step:
             loss = nn.functional.cross_entropy(logits.float().flatten(0, 1), targets)
             del logits
             loss.backward()
-        norms = [_whole(nn.utils.get_total_norm([p.grad for p in group])) for group in groups]
-        norm = torch.stack(norms).norm()
-        scale = (CLIP_NORM / (norm + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_([p.grad.to_local() for p in groups[0]] + [p.grad for p in groups[1]], scale)
+        norm = _clip_mixed(sharded, replicated)
         optimizer.step()
         optimizer.zero_grad()
         return _whole(loss.detach()), norm
 
     return step
+
+
+def _clip_mixed(sharded: list[Any], replicated: list[Any]) -> Tensor:
+    """Clip the gradients of DTensors and plain tensors by their joint norm, and return it."""
+    sharded_grads = [parameter.grad for parameter in sharded]
+    replicated_grads = [parameter.grad for parameter in replicated]
+    sharded_norm = _whole(nn.utils.get_total_norm(sharded_grads))
+    norm = torch.stack([sharded_norm, nn.utils.get_total_norm(replicated_grads)]).norm()
+    scale = (CLIP_NORM / (norm + 1e-6)).clamp(max=1.0)
+    torch._foreach_mul_([grad.to_local() for grad in sharded_grads] + replicated_grads, scale)
+    return norm
 
 
 def accelerate(run: Run, device: torch.device) -> Step:
@@ -194,8 +205,13 @@ class _ExactNorm:
         grads = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
         if isinstance(grads[0], DTensor) or not grads[0].is_cpu:
             return float(self.reported)
-        clipped = sum(float(piece.double().square().sum()) for grad in grads for piece in grad.view(-1).split(1 << 16))
-        return clipped**0.5 * max(1.0, (float(self.reported) + 1e-6) / CLIP_NORM)
+        clipped_squares = 0.0
+        for grad in grads:
+            for piece in grad.view(-1).split(1 << 16):
+                clipped_squares += float(piece.double().square().sum())
+        # The gradients have been clipped by now, so undo that.
+        clipped_by = max(1.0, (float(self.reported) + 1e-6) / CLIP_NORM)
+        return clipped_squares**0.5 * clipped_by
 
 
 def _plain_step(model: Any, run: Run, device: torch.device, autocast: bool) -> Step:
@@ -247,11 +263,14 @@ def _compiled(model: nn.Module, run: Run) -> Any:
 
 
 def _blocks(model: nn.Module) -> nn.ModuleList:
+    """The model's layers: its longest module list."""
     return max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=len)
 
 
 def _own_rows(batch: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    rows, ranks = len(batch["input_ids"]), dist.get_world_size()
+    """This rank's equal share of a global batch, on its device."""
+    rows = len(batch["input_ids"])
+    ranks = dist.get_world_size()
     if rows % ranks:
         raise ValueError(f"its mean of means is wrong for {rows} rows on {ranks} ranks")
     return {key: value.chunk(ranks)[dist.get_rank()].to(device, non_blocking=True) for key, value in batch.items()}

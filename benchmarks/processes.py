@@ -2,6 +2,9 @@
 
 Ranks are forked from a parent that has imported what all contenders share and has run no tensor operation. That saves
 ten seconds a run, and leaves each contender its own allocator, threads and peak memory.
+
+Several runs can be alive at once and take turns. The ranks of one stop in `wait_for_turn` and tell the parent, where
+`run_on_ranks` then yields, and `take_turns` goes on to the next run.
 """
 
 import multiprocessing
@@ -16,7 +19,7 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 import torch._dynamo
@@ -29,7 +32,14 @@ T = TypeVar("T")
 Turns = Generator[None, None, T]
 """Work that stands still between turns. Each `next` gives it one."""
 
-_parent: Connection | None = None
+_parent: Connection | None = None  # in a rank: its pipe to the parent
+
+
+class _Message(NamedTuple):
+    """From a rank to the parent."""
+
+    kind: Literal["waiting", "done", "failed"]
+    content: Any = None  # the function's result, or the cause of the failure
 
 
 class Failed(Exception):
@@ -37,26 +47,32 @@ class Failed(Exception):
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def wait_for_turn() -> None:
-    """On every rank: end this turn."""
+    """On every rank: end this turn, and wait for the next."""
     assert _parent is not None
-    _parent.send(("waiting", None))
+    _parent.send(_Message("waiting"))
     _parent.recv()
 
 
 def take_turns(work: Mapping[str, Turns[T]]) -> dict[str, T | Failed]:
     """Give each a turn, round after round and in changing order, until all have ended."""
-    running, results = dict(work), {}
+    running = dict(work)
+    results: dict[str, T | Failed] = {}
     try:
         while running:
             for name, turns in list(running.items()):
                 try:
                     next(turns)
-                except (StopIteration, Failed) as end:
-                    results[name] = end if isinstance(end, Failed) else end.value
+                except StopIteration as end:
+                    results[name] = end.value
+                    del running[name]
+                except Failed as failure:
+                    results[name] = failure
                     del running[name]
             running = dict(reversed(running.items()))
     finally:
@@ -82,55 +98,67 @@ def run_on_ranks(
     threads: int | None = None,
     grouped: bool = True,
 ) -> Turns[list[T]]:
-    """Return each rank's result. The ranks share the cores equally, and what they print goes to `log`."""
+    """Run ``function`` on each rank, and return their results. What they print goes to ``log``.
+
+    The ranks share the cores equally, unless each is given ``threads``. If ``grouped``, they form a process group.
+    """
     context = multiprocessing.get_context("fork")
     threads = threads or max(cores() // ranks, 1)
-    processes, pipes = [], []
-    sys.stdout.flush()
+    processes = []
+    pipes = []
+    sys.stdout.flush()  # or each fork would print what is buffered again
     with tempfile.TemporaryDirectory() as folder:
+        store = Path(folder) / "store" if grouped else None
         try:
             for rank in range(ranks):
                 ours, theirs = context.Pipe()
-                store = Path(folder) / "store" if grouped else None
                 arguments = function, rank, ranks, threads, device, store, log, theirs
-                processes.append(context.Process(target=_rank_main, args=arguments))
-                processes[-1].start()
+                process = context.Process(target=_rank_main, args=arguments)
+                process.start()
                 theirs.close()
+                processes.append(process)
                 pipes.append(ours)
-            while (messages := _hear_from_all(pipes, processes, timeout_s))[0][0] == "waiting":
+            messages = _hear_from_all(pipes, processes, timeout_s)
+            while messages[0].kind == "waiting":
                 yield
                 for pipe in pipes:
                     with suppress(OSError):  # a rank that has died is found when it does not answer
                         pipe.send(None)
+                messages = _hear_from_all(pipes, processes, timeout_s)
         finally:
             for process in processes:
                 process.kill()
                 process.join()
-    return [result for _, result in messages]
+    return [message.content for message in messages]
 
 
-def _hear_from_all(pipes: list[Connection], processes: list[Any], timeout_s: float) -> list[tuple[str, Any]]:
-    deadline, messages = time.monotonic() + timeout_s, {}
-    while pending := [pipe for pipe in pipes if pipe not in messages]:
-        ready: list[Any] = wait(pending, max(deadline - time.monotonic(), 0))
+def _hear_from_all(pipes: list[Connection], processes: list[Any], timeout_s: float) -> list[_Message]:
+    """One message from each rank. The first failure is raised at once, since the other ranks may wait for ever."""
+    deadline = time.monotonic() + timeout_s
+    messages = {}
+    silent = list(pipes)
+    while silent:
+        ready: list[Any] = wait(silent, max(deadline - time.monotonic(), 0))
         if not ready:
             raise Failed(f"no result within {timeout_s:g} s")
         for pipe in ready:
-            messages[pipe] = _receive(pipe, processes[pipes.index(pipe)], pipes.index(pipe))
-    return [messages[pipe] for pipe in pipes]
+            rank = pipes.index(pipe)
+            messages[rank] = _receive(pipe, processes[rank], rank)
+            silent.remove(pipe)
+    return [messages[rank] for rank in range(len(pipes))]
 
 
-def _receive(pipe: Connection, process: Any, rank: int) -> tuple[str, Any]:
+def _receive(pipe: Connection, process: Any, rank: int) -> _Message:
     try:
-        kind, content = pipe.recv()
+        message = pipe.recv()
     except (EOFError, OSError):
         process.join()
-        code = process.exitcode
-        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        raise Failed(f"rank {rank} {cause}") from None
-    if kind == "failed":
-        raise Failed(content)
-    return kind, content
+        if process.exitcode < 0:
+            raise Failed(f"rank {rank} was killed by {signal.Signals(-process.exitcode).name}") from None
+        raise Failed(f"rank {rank} exited with code {process.exitcode}") from None
+    if message.kind == "failed":
+        raise Failed(message.content)
+    return message
 
 
 def _rank_main(
@@ -149,12 +177,7 @@ def _rank_main(
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    # Launchers' variables, which the peers read. Nothing listens on the port: ranks meet through the file.
-    environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks} if store else {}
-    environment |= {"OMP_NUM_THREADS": threads, "MASTER_PORT": 20000 + os.getppid() % 20000}
-    os.environ.update({name: str(value) for name, value in environment.items()}, MASTER_ADDR="127.0.0.1")
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ[name] = "lo0" if sys.platform == "darwin" else "lo"
+    _set_environment(rank, ranks, threads, grouped=store is not None)
     try:
         torch.set_num_threads(threads)
         if device == "cuda":
@@ -162,15 +185,30 @@ def _rank_main(
         if store:
             backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks)
-        message: tuple[str, Any] = "done", function()
+        message = _Message("done", function())
     except Exception as error:
         traceback.print_exc()
-        message = "failed", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        one_line = " ".join(str(error).split())
+        message = _Message("failed", f"{type(error).__name__}: {one_line[:400]}")
     sys.stdout.flush()
     sys.stderr.flush()
     parent.send(message)
     # Leaving now would break connections that another rank may still be reading from.
     threading.Event().wait()
+
+
+def _set_environment(rank: int, ranks: int, threads: int, grouped: bool) -> None:
+    """Set a launcher's variables, which the peers read. Nothing listens on the port: ranks meet through a file."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(
+        OMP_NUM_THREADS=str(threads),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(20000 + os.getppid() % 20000),
+        GLOO_SOCKET_IFNAME=loopback,
+        NCCL_SOCKET_IFNAME=loopback,
+    )
+    if grouped:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
 
 
 def _exit_with_parent() -> None:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -21,12 +21,15 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from benchmarks.processes import wait_for_turn
 from benchmarks.workloads import Workload
 
+# From a global batch to this rank's loss, and the gradient norm before clipping.
 Step = Callable[[dict[str, Tensor]], tuple[Tensor, SupportsFloat]]
 MIB = 2**20
 
 
 @dataclass(frozen=True)
 class Run:
+    """What each contender is asked to do."""
+
     workload: Workload
     ranks: int
     device: str
@@ -72,7 +75,9 @@ class Measurement:
     @classmethod
     def of(cls, records: Sequence[RankRecord], run: Run, started_at: float) -> "Measurement":
         def across_ranks(name: str, combine: Callable[[Any], float]) -> list[float]:
-            return [combine(values) for values in zip(*(getattr(record, name) for record in records), strict=True)]
+            """One figure for each step, from the records' lists of this name."""
+            by_rank = [getattr(record, name) for record in records]
+            return [combine(values) for values in zip(*by_rank, strict=True)]
 
         return cls(
             ranks=len(records),
@@ -91,27 +96,40 @@ def train(run: Run, make_step: Callable[[Run, torch.device], Step]) -> RankRecor
     """Set a contender up on this rank and time its steps, one in each turn."""
     device = torch.device(f"cuda:{dist.get_rank()}" if run.device == "cuda" else "cpu")
     record = RankRecord()
-    with _traced(record, device) if run.trace_tensors else nullcontext(nullcontext) as measured:
+    tracing = _traced(record, device) if run.trace_tensors else nullcontext(nullcontext)
+    with tracing as measured:
         step = make_step(run, device)
-        for index in range(run.warmup):
-            with measured() if index == run.warmup - 1 else nullcontext():
-                _time_step(step, run.workload.batch(index), device, record)
+        for index in range(run.warmup - 1):
+            _time_step(step, run.workload.batch(index), device, record)
+        with measured():
+            _time_step(step, run.workload.batch(run.warmup - 1), device, record)
     for index in range(run.warmup, run.warmup + run.steps):
         wait_for_turn()
         _time_step(step, run.workload.batch(index), device, record)
-    if device.type == "cuda":
-        record.peak_memory_mib = torch.cuda.max_memory_allocated() / MIB
-    else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        record.peak_memory_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / MIB
+    record.peak_memory_mib = _peak_bytes(device) / MIB
     return record
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # macOS counts bytes, and Linux KiB.
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def _bytes_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated()
+    return psutil.Process().memory_info().rss
 
 
 def matrix_product_rate(device: str, bf16: bool) -> float:
     """Return the best FLOP/s that this rank reaches, while the other ranks try the same."""
     best = 0.0
     # A CPU without bf16 instructions does bf16's work fastest in fp32.
-    for dtype in (torch.float32, torch.bfloat16) if bf16 else (torch.float32,):
+    dtypes = [torch.float32, torch.bfloat16] if bf16 else [torch.float32]
+    for dtype in dtypes:
         for size in (512, 1024, 2048, 4096, 8192):
             left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
             dist.barrier()
@@ -121,6 +139,7 @@ def matrix_product_rate(device: str, bf16: bool) -> float:
                 torch.mm(left, right, out=out)
                 times.append(_now(left.device) - start)
             best = max(best, 2 * size**3 / min(times))
+            # Larger products would only take longer. All ranks must stop at the same size.
             slowest = torch.tensor(min(times))
             dist.all_reduce(slowest, dist.ReduceOp.MAX)
             if slowest > 0.02:
@@ -142,24 +161,27 @@ def _time_step(step: Step, batch: dict[str, Tensor], device: torch.device, recor
     record.step_s.append(end - start)
     record.losses.append(float(loss))
     record.grad_norms.append(float(grad_norm))
-    in_use = torch.cuda.memory_allocated() if device.type == "cuda" else psutil.Process().memory_info().rss
-    record.memory_mib.append(in_use / MIB)
+    record.memory_mib.append(_bytes_in_use(device) / MIB)
+
+
+def _traced(record: RankRecord, device: torch.device) -> AbstractContextManager[Callable[[], Any]]:
+    """A context that gives another, for one step. The bytes in tensors at its start and its peak go in the record."""
+    if device.type == "cuda":
+        return nullcontext(lambda: _measured_on_gpu(record))
+    return _traced_on_cpu(record)
 
 
 @contextmanager
-def _traced(record: RankRecord, device: torch.device) -> Iterator[Callable[[], Any]]:
-    """Yield a context for one step. Record the bytes in tensors at that step's start and at its peak."""
-    if device.type == "cuda":
+def _measured_on_gpu(record: RankRecord) -> Iterator[None]:
+    torch.cuda.reset_peak_memory_stats()
+    record.resting_tensor_mib = torch.cuda.memory_allocated() / MIB
+    yield
+    record.peak_tensor_mib = torch.cuda.max_memory_allocated() / MIB
 
-        @contextmanager
-        def measured() -> Iterator[None]:
-            torch.cuda.reset_peak_memory_stats()
-            record.resting_tensor_mib = torch.cuda.memory_allocated() / MIB
-            yield
-            record.peak_tensor_mib = torch.cuda.max_memory_allocated() / MIB
 
-        yield measured
-        return
+@contextmanager
+def _traced_on_cpu(record: RankRecord) -> Iterator[Callable[[], Any]]:
+    """A CPU's allocator keeps no count, so the profiler follows every allocation from the set-up on."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         yield lambda: record_function("measured step")
     with tempfile.TemporaryDirectory() as folder:
@@ -169,11 +191,15 @@ def _traced(record: RankRecord, device: torch.device) -> Iterator[Callable[[], A
 
 
 def _replay(events: list[dict[str, Any]]) -> tuple[float, float]:
+    """The MiB in live tensors when the measured step starts, and the most from then on."""
     start = next(event["ts"] for event in events if event.get("name") == "measured step")
-    live: dict[int, int] = {}
+    allocations = [event for event in events if event.get("name") == "[memory]"]
+    live: dict[int, int] = {}  # the size at each address
     total = resting = peak = 0
-    for event in sorted((event for event in events if event.get("name") == "[memory]"), key=lambda event: event["ts"]):
-        address, size = event["args"]["Addr"], event["args"]["Bytes"]
+    for event in sorted(allocations, key=lambda event: event["ts"]):
+        # A negative size is a release.
+        address = event["args"]["Addr"]
+        size = event["args"]["Bytes"]
         total -= live.pop(address, 0)
         if size > 0:
             live[address] = size

@@ -1,5 +1,6 @@
 """How step time and memory grow with the batch (accumulated), with the layers, and over a long run."""
 
+import math
 from dataclasses import replace
 from statistics import median
 
@@ -16,7 +17,8 @@ def main() -> None:
     parser.add_argument("--long-steps", type=int, default=2000, help="0 skips the long run (default: %(default)s)")
     parser.add_argument("--long-workload", default="tiny", help="default: %(default)s")
     options = parser.parse_args()
-    runs, long_workload = make_runs(options, ["llama-deep"]), workloads.find(options.long_workload)
+    runs = make_runs(options, ["llama-deep"])
+    long_workload = workloads.find(options.long_workload)
     study = Study(options)
     for run in runs:
         study.report(heading(run), _growth(study, run, options.factor))
@@ -26,8 +28,10 @@ def main() -> None:
 
 
 def _growth(study: Study, run: Run, factor: int) -> str:
+    """A table of the workload as it is, with more rows, and with more layers."""
     workload = run.workload
     layers = factor * workload.model_config().num_hidden_layers
+    # Each case's workload, and its number of micro-batches.
     cases = {
         "As it is": (workload, 1),
         f"{factor} times the batch": (replace(workload, batch_size=factor * workload.batch_size), factor),
@@ -38,30 +42,24 @@ def _growth(study: Study, run: Run, factor: int) -> str:
         measured = study.measure(f"train.micro_batches={micro_batches}", replace(run, workload=grown))
         figures[name] = grown.flops_per_step(), median(measured.step_s), measured.peak_memory_mib
     base_flops, base_time, base_memory = figures["As it is"]
-    return table(
-        ["", "Step, s", "Peak MiB per rank", "Arithmetic grows by", "Time grows by", "Memory grows by"],
-        (
-            [name, f"{time:.3g}", f"{memory:,.0f}"]
-            + [f"{ratio:.2f}" for ratio in (flops / base_flops, time / base_time, memory / base_memory)]
-            for name, (flops, time, memory) in figures.items()
-        ),
-    )
+    rows = []
+    for name, (flops, time, memory) in figures.items():
+        ratios = [f"{flops / base_flops:.2f}", f"{time / base_time:.2f}", f"{memory / base_memory:.2f}"]
+        rows.append([name, f"{time:.3g}", f"{memory:,.0f}", *ratios])
+    return table(["", "Step, s", "Peak MiB per rank", "Arithmetic grows by", "Time grows by", "Memory grows by"], rows)
 
 
 def _drift(study: Study, run: Run) -> str:
+    """A table of time and memory in each fifth of a long run."""
     measured = study.measure("", run)
-    memory, length = measured.memory_mib[run.warmup :], -(-run.steps // 5)
-    return table(
-        ["Steps", "Step, s", "MiB per rank after a step"],
-        (
-            [
-                f"{start + 1} to {min(start + length, run.steps)}",
-                f"{median(measured.step_s[start : start + length]):.3g}",
-                f"{median(memory[start : start + length]):,.1f}",
-            ]
-            for start in range(0, run.steps, length)
-        ),
-    )
+    memory_mib = measured.memory_mib[run.warmup :]
+    length = math.ceil(run.steps / 5)
+    rows = []
+    for start in range(0, run.steps, length):
+        end = min(start + length, run.steps)
+        step_s = median(measured.step_s[start:end])
+        rows.append([f"{start + 1} to {end}", f"{step_s:.3g}", f"{median(memory_mib[start:end]):,.1f}"])
+    return table(["Steps", "Step, s", "MiB per rank after a step"], rows)
 
 
 if __name__ == "__main__":

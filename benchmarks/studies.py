@@ -12,6 +12,8 @@ from benchmarks.runs import Measurement, Run
 
 
 class Study:
+    """The runs and the report of one command. ``how`` is passed on to `variants.measure`."""
+
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self._sections: list[str] = []
@@ -34,12 +36,14 @@ class Study:
         return measurement
 
     def measure(self, settings: str, run: Run, **how: Any) -> Measurement:
+        """As `attempt`, but a failure ends the command."""
         try:
             return self.attempt(settings, run, **how)
         except Failed as failure:
             raise SystemExit(f"{variants.label(settings)} could not run: {failure} (see {run.log})") from None
 
     def report(self, *paragraphs: str) -> None:
+        """Print these, and add them to results.md."""
         self._sections += paragraphs
         save(self._options, self._sections, self._results)
         print(*paragraphs, sep="\n\n", end="\n\n", flush=True)

@@ -21,7 +21,10 @@ def label(settings: str) -> str:
 
 
 def measure(settings: str, run: Run, predict: bool = False, data_limit_mib: float | None = None) -> Turns[Measurement]:
-    """Train with train.py's overrides `settings`. As there, the plan is made before the ranks start, and is timed."""
+    """Train with ``settings``, which are train.py's overrides.
+
+    As under train.py, a process of its own makes the plan before the ranks start. That counts towards the first step.
+    """
     started_at = time.monotonic()
     threads = max(cores() // run.ranks, 1)
     planner = partial(_plan, settings, run, predict)
@@ -34,16 +37,19 @@ def measure(settings: str, run: Run, predict: bool = False, data_limit_mib: floa
 
 
 def _plan(settings: str, run: Run, predict: bool) -> tuple[int, dict[str, Any], bytes]:
+    """The number of ranks, the plan's figures for the results, and the pickled set-up, optimizer and plan."""
     from colo.engine import make_plan
 
     job = _job(settings, run)
     setup = dataclasses.replace(job.setup, targets=job.task.count_targets)
     plan = make_plan(run.workload.empty_model(), job.optim, setup, run.workload.batch(0), predict=predict)
-    described = {key: value for key, value in plan.to_dict().items() if not isinstance(value, dict | list)}
-    return setup.mesh.size, described | {"summary": plan.summary()}, pickle.dumps((setup, job.optim, plan))
+    figures = {key: value for key, value in plan.to_dict().items() if not isinstance(value, dict | list)}
+    figures["summary"] = plan.summary()
+    return setup.mesh.size, figures, pickle.dumps((setup, job.optim, plan))
 
 
 def _job(settings: str, run: Run) -> Any:
+    """The job that train.py would build from these overrides, on top of the settings that all contenders share."""
     from hydra.types import RunMode
     from omegaconf import open_dict
 
@@ -60,8 +66,10 @@ def _job(settings: str, run: Run) -> Any:
         "train.clip_norm": CLIP_NORM,
         "train.compile": run.compile,
     }
-    overrides = [f"{key}={value}" for key, value in shared.items()] + shlex.split(settings)
-    overrides = list({override.partition("=")[0]: override for override in overrides}.values())
+    by_key = {key: f"{key}={value}" for key, value in shared.items()}
+    for override in shlex.split(settings):
+        by_key[override.partition("=")[0]] = override
+    overrides = list(by_key.values())
     config = make_hydra(None, None)[1].load_configuration("config", overrides, RunMode.RUN)
     with open_dict(config):
         del config["hydra"]

@@ -17,6 +17,8 @@ CLIP_NORM = 1.0
 
 @dataclass(frozen=True)
 class Workload:
+    """A causal language model, as the content of its config.json, and the size of a global batch."""
+
     name: str
     config: dict[str, Any]
     batch_size: int
@@ -33,20 +35,24 @@ class Workload:
         config = transformers.AutoConfig.for_model(**self.config)
         config.use_cache = False
         # With dropout, no two contenders would learn the same thing.
-        config.update({key: 0.0 for key, value in vars(config).items() if "drop" in key and isinstance(value, float)})
+        dropouts = [key for key, value in vars(config).items() if "drop" in key and isinstance(value, float)]
+        config.update(dict.fromkeys(dropouts, 0.0))
         return config
 
     def empty_model(self) -> Any:
         """The model with its parameters on meta and real buffers."""
 
         def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-            return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            if parameter.is_meta:
+                return parameter  # a tied weight is registered twice, and must stay one
+            return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):
             model = transformers.AutoModelForCausalLM.from_config(self.model_config(), dtype=torch.float32)
         return model.train()
 
     def model(self) -> Any:
+        """The model with its initial weights. Swapping them in keeps tied weights tied."""
         model = self.empty_model()
         for name, parameter in model.named_parameters():
             torch.utils.swap_tensors(parameter, nn.Parameter(initial_weight(name, parameter.shape)))
@@ -59,17 +65,28 @@ class Workload:
         return {"input_ids": ids, "labels": ids.clone()}
 
     def flops_per_step(self) -> float:
-        """Forward and backward through each matrix, and through the causal half of attention."""
+        """The arithmetic of forward and backward, through each matrix and through the causal half of attention."""
         config = self.model_config()
-        layers = [module for module in self.empty_model().modules() if not isinstance(module, nn.Embedding)]
-        matrices = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False) if p.ndim > 1)
-        return 6.0 * self.tokens * (matrices + config.num_hidden_layers * self.seq_len * config.hidden_size)
+        matrix_elements = 0
+        for module in self.empty_model().modules():
+            if isinstance(module, nn.Embedding):
+                continue  # a look-up multiplies nothing
+            for parameter in module.parameters(recurse=False):
+                if parameter.ndim > 1:
+                    matrix_elements += parameter.numel()
+        attention = config.num_hidden_layers * self.seq_len * config.hidden_size
+        # A multiplication and an addition for each, in one product of forward and two of backward.
+        return 6.0 * self.tokens * (matrix_elements + attention)
 
 
 def initial_weight(name: str, shape: torch.Size) -> Tensor:
-    if len(shape) < 2:
-        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
-    return torch.empty(shape).normal_(std=0.02, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    """A weight's starting value. It follows from the name, so every contender can make it in any order."""
+    if len(shape) >= 2:
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return torch.empty(shape).normal_(std=0.02, generator=generator)
+    if name.endswith("bias"):
+        return torch.zeros(shape)
+    return torch.ones(shape)
 
 
 def _llama(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, tied: bool) -> dict[str, Any]:
@@ -106,6 +123,7 @@ def find(name: str) -> Workload:
     try:
         config = json.loads((Path(name) / "config.json").read_text())
         workload = Workload(Path(name).resolve().name, config, 8, 256)
+        # The file may leave the vocabulary's size to the model's default, and `batch` needs it.
         return Workload(workload.name, config | {"vocab_size": workload.model_config().vocab_size}, 8, 256)
     except (OSError, ValueError, TypeError) as error:
         raise SystemExit(
