@@ -264,3 +264,20 @@ def has_other_holders(tensor: torch.Tensor) -> bool:
 
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
+
+
+def tensor_table(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    """The dict in which a module keeps the parameter or the buffer of this name."""
+    if name in module._parameters:
+        return module._parameters
+    return module._buffers
+
+
+def make_subclass(kind: type, data: torch.Tensor, requires_grad: bool) -> Any:
+    """An instance of a tensor subclass that shares the memory of ``data``."""
+    return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+
+def norm_of_each(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Many 2-norms in one launch."""
+    return list(torch._foreach_norm(list(tensors)))

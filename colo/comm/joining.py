@@ -1,46 +1,38 @@
-"""The process that a rank runs in: its device and its peers."""
+"""Give this process its device, and join it to the other ranks."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from colo.comm import groups
-from colo.comm.mesh import world_rank, world_size
 from colo.errors import ColoError
-
-_Result = TypeVar("_Result")
 
 
 def join_ranks(device_type: str) -> torch.device:
-    """This rank's device. Under torchrun, the process group is started if the caller has not started it."""
-    if device_type == "cuda" and not torch.cuda.is_available():
-        raise ColoError("device=cuda, but PyTorch finds no GPU here. Use device=cpu.")
-    on_gpu = device_type != "cpu" and torch.cuda.is_available()
-    if on_gpu and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    """This rank's device, for a ``device_type`` of cpu, cuda or auto.
+
+    Under torchrun, this starts the process group if the caller has not started it.
+    """
+    device = _choose_device(device_type)
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     if dist.is_initialized():
+        # Its first call is collective, and here all ranks are sure to make it.
         groups.host_group()
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    return device
 
 
-def on_first_rank(work: Callable[[], _Result]) -> _Result:
-    """Collective. One rank works and all get its result or its error, since a timed solver's answers could differ."""
-    if world_size() == 1:
-        return work()
-    box: list[Any] = [None]
-    if world_rank() == 0:
-        try:
-            box = [work()]
-        except ColoError as error:
-            box = [error]
-    dist.broadcast_object_list(box, 0, groups.host_group(), device=torch.device("cpu"))
-    if isinstance(box[0], ColoError):
-        raise box[0]
-    return box[0]
+def _choose_device(device_type: str) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if device_type == "cuda":
+            raise ColoError("device=cuda, but PyTorch finds no GPU here. Use device=cpu.")
+        return torch.device("cpu")
+    # Some launchers show each rank only its own GPU, which is then number 0 whatever the rank.
+    if "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    return torch.device("cuda", torch.cuda.current_device())

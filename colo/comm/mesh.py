@@ -1,4 +1,4 @@
-"""A grid of ranks."""
+"""A grid of ranks, and this process's place among them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from colo.errors import ColoError
 
 
 def world_size() -> int:
+    """The number of ranks. A process with no process group is a world of one."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
@@ -23,7 +24,7 @@ def world_rank() -> int:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks in row-major order, so the last axis joins neighbours.
+    """A grid of ranks in row-major order, so that the last axis joins neighbours. In a 2x4 mesh, rank 6 is at (1, 2).
 
     A mesh holds no process group. One that is smaller than the world repeats across it, as the mesh of each pipeline
     stage does.
@@ -40,6 +41,7 @@ class Mesh:
 
     @classmethod
     def parse(cls, text: str | int | Mesh) -> Mesh:
+        """The mesh that is written as on the command line, such as ``2x4``."""
         if not re.fullmatch(r"\d+(x\d+)*", str(text)):
             raise ColoError(f"mesh={text} is not a mesh. Write its sizes as N, AxB or AxBxC, such as 2x4.")
         return cls(tuple(int(size) for size in str(text).split("x")))
@@ -61,16 +63,23 @@ class Mesh:
         return tuple(axis for axis, size in enumerate(self.shape) if size > 1)
 
     def stride(self, axis: int) -> int:
+        """The difference between the ranks of two neighbours on this axis."""
         return math.prod(self.shape[axis + 1 :])
 
     def coordinates(self, rank: int | None = None) -> tuple[int, ...]:
         """Where a rank, by default this one, sits on each axis."""
-        rank = world_rank() if rank is None else rank
+        if rank is None:
+            rank = world_rank()
         return tuple(rank // self.stride(axis) % size for axis, size in enumerate(self.shape))
 
     def peers(self, axes: Iterable[int], rank: int | None = None) -> tuple[int, ...]:
-        """The ranks that differ from this one only on ``axes``, itself included, in order."""
-        rank = world_rank() if rank is None else rank
+        """The ranks that differ from a rank, by default this one, only on ``axes``. They include it, and are sorted."""
+        if rank is None:
+            rank = world_rank()
         here = self.coordinates(rank)
-        steps = [[(i - here[axis]) * self.stride(axis) for i in range(self.shape[axis])] for axis in sorted(axes)]
-        return tuple(rank + sum(offsets) for offsets in itertools.product(*steps))
+        # For each axis, what to add to the rank to reach each position on that axis.
+        offsets = []
+        for axis in sorted(axes):
+            stride = self.stride(axis)
+            offsets.append([(position - here[axis]) * stride for position in range(self.shape[axis])])
+        return tuple(rank + sum(combination) for combination in itertools.product(*offsets))

@@ -1,4 +1,4 @@
-"""Small messages between ranks, on the host, so that they never wait for a device."""
+"""Python objects and small numbers between the ranks. They travel on the host, so they never wait for a device."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from colo.comm import groups
+from colo.comm.mesh import world_rank, world_size
 from colo.errors import ColoError
 
 T = TypeVar("T")
@@ -18,14 +20,18 @@ class SharedError(ColoError):
 
 
 class Peers:
-    """All ranks, over gloo. Works with no process group too. Creating one, and every method, is collective."""
+    """All ranks, over gloo. Creating one is collective, and so is every method. It works in a lone process too."""
 
     def __init__(self, *, own_group: bool = False) -> None:
-        """A thread needs `own_group`: collectives from two threads on one group would cross."""
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.group: dist.ProcessGroup | None = None
-        if self.size > 1 and (own_group or "gloo" not in dist.get_backend()):
+        """A thread needs ``own_group``, because collectives from two threads on one group would cross."""
+        self.rank = world_rank()
+        self.size = world_size()
+        self.group: dist.ProcessGroup | None = None  # None is torch's name for the default group
+        self._owns_group = own_group and self.size > 1
+        if self._owns_group:
             self.group = dist.new_group(backend="gloo")
+        elif self.size > 1:
+            self.group = groups.host_group()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -36,33 +42,45 @@ class Peers:
 
     def gather_on_first(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and an empty list on the others."""
-        values = [value] * self.size if self.rank == 0 else []
+        if self.rank != 0:
+            dist.gather_object(value, None, dst=0, group=self.group)
+            return []
+        values = [value] * self.size
         if self.size > 1:
-            dist.gather_object(value, values or None, dst=0, group=self.group)
+            dist.gather_object(value, values, dst=0, group=self.group)
         return values
 
     def maximum(self, values: list[int]) -> list[int]:
+        """The largest of each of the values, over the ranks."""
         if self.size == 1:
             return values
         tensor = torch.tensor(values)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
         return tensor.tolist()
 
-    def on_first(self, work: Callable[[], T]) -> T:
-        """Runs `work` on rank 0. Every rank gets its result or its ColoError, so that none is left waiting."""
+    def on_first(self, work: Callable[[], T], *, keep_error_class: bool = False) -> T:
+        """Run ``work`` on rank 0, and give every rank its result.
+
+        It is for work that must happen once, such as writing a file, or whose answer could differ between ranks, as
+        that of a solver with a time limit can. A `ColoError` is raised on every rank, so that none is left waiting.
+        It becomes a `SharedError`, unless the caller tells errors apart and asks to ``keep_error_class``.
+        """
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:
-                outcome = [work()]
+                outcome[0] = work()
             except ColoError as error:
-                outcome = [error]
+                outcome[0] = error
         if self.size > 1:
-            dist.broadcast_object_list(outcome, src=0, group=self.group)
-        if isinstance(outcome[0], ColoError):
-            raise SharedError(str(outcome[0]))
-        return outcome[0]
+            dist.broadcast_object_list(outcome, 0, self.group, device=torch.device("cpu"))
+        if not isinstance(outcome[0], ColoError):
+            return outcome[0]
+        if keep_error_class:
+            raise outcome[0]
+        raise SharedError(str(outcome[0]))
 
     def close(self) -> None:
-        if self.group is not None:
+        if self._owns_group:
             dist.destroy_process_group(self.group)
+            self._owns_group = False
             self.group = None

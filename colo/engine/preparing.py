@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from colo.comm.joining import join_ranks, on_first_rank
+from colo.comm.joining import join_ranks
 from colo.comm.mesh import world_size
+from colo.comm.peers import Peers
 from colo.engine.engine import Engine
 from colo.engine.planning import plan_for
 from colo.engine.programs import Programs
@@ -57,7 +58,10 @@ def prepare(
     if setup.reparam:
         setup.reparam.apply(model, seed=setup.seed)
     inventory = Inventory(model)
-    plan = plan or on_first_rank(lambda: plan_for(model, inventory, optimizer, setup, example_batch))
+    if plan is None:
+        plan = Peers().on_first(
+            lambda: plan_for(model, inventory, optimizer, setup, example_batch), keep_error_class=True
+        )
 
     read = weight_reader(model, inventory, weights, setup.seed, device)
     memory = setup.offload.open(device) if setup.offload else Memory(device)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from colo.comm.collectives import Group
-from colo.comm.joining import on_first_rank
+from colo.comm.peers import Peers
 from colo.engine.setup import Setup
 from colo.engine.tracing import Assumptions, batch_signature, graph_of
 from colo.errors import ColoError
@@ -92,7 +92,7 @@ class Programs:
             recomputed=(lambda _: True) if self._setup.recompute else None,
             layouts=plan.layouts,
         )
-        solved = on_first_rank(lambda: solve(graph, request))
+        solved = Peers().on_first(lambda: solve(graph, request), keep_error_class=True)
         if solved.estimate.memory_bytes > plan.budget_bytes:
             return False
         plan.program, plan.estimate, plan.micro_batches = solved.program, solved.estimate, 1
@@ -157,7 +157,9 @@ class Programs:
         if occasion in self._uncapturable:
             return None
         try:
-            program = on_first_rank(lambda: self._solve(batch, shapes, row_dims, with_metrics))
+            program = Peers().on_first(
+                lambda: self._solve(batch, shapes, row_dims, with_metrics), keep_error_class=True
+            )
         except CaptureError as reason:
             why = f"The model cannot be captured for {occasion}: {reason}."
             if self._plan.pipeline:

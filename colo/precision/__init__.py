@@ -1,4 +1,8 @@
-"""16-bit weights with exact fp32 updates."""
+"""Weights that the model sees in 16 bits, and that are still updated exactly in fp32.
+
+Start with `casters`, which has the precisions that a user chooses between. Each gives a weight one of the `stores`,
+which keep its exact value. `update` runs the optimizer on those values, through `fused_adamw` where a GPU can.
+"""
 
 from colo.precision.casters import BF16, FP16, FP32, BF16Master, Precision
 

@@ -18,21 +18,30 @@ from colo.precision.stores import InterleavedStore, MasterStore, Memory, Rounded
 
 def is_matrix(owner: nn.Module, shape: Sequence[int]) -> bool:
     """Whether a weight belongs to a product, a convolution or an embedding, and is no bias, scale or norm."""
-    return sum(size > 1 for size in shape) >= 2 and not type(owner).__name__.endswith("Norm")
+    if type(owner).__name__.endswith("Norm"):
+        return False
+    # A scale of shape [1, channels, 1, 1] is a vector.
+    long_dims = sum(size > 1 for size in shape)
+    return long_dims >= 2
 
 
 @dataclass(frozen=True)
 class Precision:
+    """How weights are stored, and in which dtype the model multiplies. This base class does it all in fp32."""
+
     name: ClassVar[str]
     dtype: ClassVar[torch.dtype] = torch.float32  # of the matrices that the model computes with
     exact_bytes: ClassVar[int] = 4  # for each element of a matrix that is stored exactly
 
     def store(self, shape: Sequence[int], matrix: bool, exact: bool, memory: Memory) -> Store:
-        """Storage for one weight. Unless it is ``exact``, only the bits that the model computes with are kept."""
+        """Storage for one weight. Only a ``matrix`` is kept in 16 bits.
+
+        Unless it is ``exact``, it keeps only the bits that the model computes with, which is enough for a frozen one.
+        """
         return Store(memory.allocate(shape, torch.float32, travels=True))
 
     def loss_scale(self, device: torch.device) -> LossScale | None:
-        """A new one, if gradients would underflow without it."""
+        """A new loss scale, or None if the gradients do not underflow without one."""
         return None
 
     def is_emulated(self, device_type: str) -> bool:
@@ -44,8 +53,11 @@ class Precision:
         return self.dtype is not torch.float32 and not self.is_emulated(device_type)
 
     def autocast(self, device_type: str) -> AbstractContextManager[Any]:
-        native = self.is_native(device_type)
-        return torch.autocast(device_type, self.dtype, cache_enabled=False) if native else nullcontext()
+        """The context in which the model's forward runs."""
+        if not self.is_native(device_type):
+            return nullcontext()
+        # Autocast's cache would keep a 16-bit copy of each fp32 weight that it casts, until the context ends.
+        return torch.autocast(device_type, self.dtype, cache_enabled=False)
 
 
 @dataclass(frozen=True)
@@ -70,12 +82,15 @@ class BF16(Precision):
     def store(self, shape: Sequence[int], matrix: bool, exact: bool, memory: Memory) -> Store:
         if not matrix:
             return super().store(shape, matrix, exact, memory)
-        return self._exact_store(shape, memory) if exact else RoundedStore(shape, memory)
+        if not exact:
+            return RoundedStore(shape, memory)
+        return self._exact_store(shape, memory)
 
     def is_emulated(self, device_type: str) -> bool:
         if self.native is not None:
             return not self.native
         if device_type == "cuda":
+            # A plan for GPUs may be made where there is none. It then assumes one that has bf16.
             return torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
         return not compat.cpu_has_bf16()
 
@@ -121,7 +136,9 @@ class FP16(Precision):
     def store(self, shape: Sequence[int], matrix: bool, exact: bool, memory: Memory) -> Store:
         if not matrix:
             return super().store(shape, matrix, exact, memory)
-        return (MasterStore if exact else RoundedStore)(shape, memory, self.dtype)
+        if not exact:
+            return RoundedStore(shape, memory, self.dtype)
+        return MasterStore(shape, memory, self.dtype)
 
     def loss_scale(self, device: torch.device) -> LossScale:
         return LossScale(self.initial_scale, self.growth_interval, device)

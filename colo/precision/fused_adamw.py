@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
@@ -19,13 +19,23 @@ from colo.precision.stores import MasterStore, SplitStore, Store
 logger = logging.getLogger(__name__)
 
 
+class _LaunchKind(NamedTuple):
+    """One launch of the kernel serves all of a group's weights that are of one kind."""
+
+    storage: Storage
+    is_aligned: bool  # a weight of an odd size would slow the others down
+
+
 def kernel_works(device: torch.device) -> bool:
-    """Collective. Triton may be missing, or lack a C compiler. Replicas stay equal only if all ranks do the same."""
+    """Collective: whether the kernel runs on every rank. Triton may be missing, or lack a C compiler.
+
+    Replicas stay equal only if all ranks update in the same way, so one failure counts for all.
+    """
     weight, grad, exp_avg, exp_avg_sq, corrections, one = torch.ones(6, 16, device=device)
     failed = 0
     try:
-        rates = Rates(0.1, 0.9, 0.9, 1e-8, 0.0)
-        update.launch(Storage.FP32, [Tensors(weight, weight, grad, exp_avg, exp_avg_sq)], corrections, one, one, rates)
+        tensors = Tensors(weight, weight, grad, exp_avg, exp_avg_sq)
+        update.launch(Storage.FP32, [tensors], corrections, one, one, Rates(0.1, 0.9, 0.9, 1e-8, 0.0))
     except Exception as error:
         failed = 1
         logger.warning("Triton cannot run here (%s: %s), so AdamW takes more passes.", type(error).__name__, error)
@@ -38,8 +48,8 @@ def is_plain_adamw(optimizer: optim.Optimizer) -> bool:
         return False
     for group in optimizer.param_groups:
         couples_decay = group["weight_decay"] and not group["decoupled_weight_decay"]
-        has_tensors = any(isinstance(number, Tensor) for number in (group["lr"], *group["betas"]))
-        if couples_decay or has_tensors or group["amsgrad"] or group["maximize"]:
+        has_tensor_rates = any(isinstance(number, Tensor) for number in (group["lr"], *group["betas"]))
+        if couples_decay or has_tensor_rates or group["amsgrad"] or group["maximize"]:
             return False
     return True
 
@@ -47,36 +57,57 @@ def is_plain_adamw(optimizer: optim.Optimizer) -> bool:
 def step(
     optimizer: optim.Optimizer, gradients: Mapping[Tensor, tuple[Store, Tensor]], divisor: Tensor, skip: Tensor
 ) -> None:
-    """``gradients`` has the store and the gradient for each of the optimizer's tensors that has one."""
+    """Update by the gradients over ``divisor``, unless ``skip`` is true. Both are scalars on the device.
+
+    ``gradients`` has the store and the gradient for each of the optimizer's tensors that has one.
+    """
     skip = skip.float()
     for group in optimizer.param_groups:
-        rates = Rates(*map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])))
-        # One launch serves the weights that are stored alike. An odd size would slow the others down, so it goes apart.
-        launches: dict[tuple[Storage, bool], list[tuple[Tensors, Tensor]]] = defaultdict(list)
-        for handle in group["params"]:
-            if handle in gradients:
-                (store, grad), state = gradients[handle], _state_of(optimizer, handle)
-                tensors = Tensors(
-                    store.value, store.tensors[-1], grad.contiguous(), state["exp_avg"], state["exp_avg_sq"]
-                )
-                launches[_storage_of(store), tensors.is_aligned].append((tensors, state["step"]))
-        for (storage, _), members in launches.items():
-            weights = [tensors for tensors, _ in members]
-            corrections = _count_step([count for _, count in members], skip, rates)
-            if any(tensors.grad.numel() for tensors in weights):
-                update.launch(storage, weights, corrections, divisor, skip, rates)
+        _step_group(optimizer, group, gradients, divisor, skip)
     # No tensor has a `.grad`, so this changes nothing. A scheduler expects to have seen it.
     optimizer.step()
 
 
+def _step_group(
+    optimizer: optim.Optimizer,
+    group: dict[str, Any],
+    gradients: Mapping[Tensor, tuple[Store, Tensor]],
+    divisor: Tensor,
+    skip: Tensor,
+) -> None:
+    beta1, beta2 = group["betas"]
+    rates = Rates(float(group["lr"]), float(beta1), float(beta2), float(group["eps"]), float(group["weight_decay"]))
+
+    launches: dict[_LaunchKind, list[Tensors]] = defaultdict(list)
+    step_counts: dict[_LaunchKind, list[Tensor]] = defaultdict(list)
+    for handle in group["params"]:
+        if handle not in gradients:
+            continue
+        store, grad = gradients[handle]
+        state = _state_of(optimizer, handle)
+        # A store's last tensor is the remainder, the master weight, or in fp32 the value itself.
+        tensors = Tensors(store.value, store.tensors[-1], grad.contiguous(), state["exp_avg"], state["exp_avg_sq"])
+        kind = _LaunchKind(_storage_of(store), tensors.is_aligned)
+        launches[kind].append(tensors)
+        step_counts[kind].append(state["step"])
+
+    for kind, weights in launches.items():
+        corrections = _count_step(step_counts[kind], skip, rates)
+        # A rank's shards may all be empty. Their steps count all the same.
+        if any(tensors.grad.numel() for tensors in weights):
+            update.launch(kind.storage, weights, corrections, divisor, skip, rates)
+
+
 def _state_of(optimizer: optim.Optimizer, handle: Tensor) -> dict[str, Any]:
-    """In torch's own form, so that checkpoints and torch's kernels can go on from it."""
-    state, device = optimizer.state[handle], handle.device
+    """A weight's optimizer state, in torch's own form so that checkpoints and torch's kernels can go on from it."""
+    state = optimizer.state[handle]
+    device = handle.device
     if not state:
         state["step"] = torch.zeros((), device=device)
         state["exp_avg"] = torch.zeros(handle.shape, device=device)
         state["exp_avg_sq"] = torch.zeros(handle.shape, device=device)
     elif state["step"].device != device:
+        # torch keeps the count on the host unless the optimizer is a fused one.
         state["step"] = state["step"].to(device)
     return state
 
@@ -92,6 +123,8 @@ def _count_step(steps: list[Tensor], skip: Tensor, rates: Rates) -> Tensor:
 def _storage_of(store: Store) -> Storage:
     if isinstance(store, SplitStore):
         return Storage.SPLIT
-    if isinstance(store, MasterStore):
-        return Storage.BF16_MASTER if store.value.dtype is torch.bfloat16 else Storage.FP16_MASTER
-    return Storage.FP32
+    if not isinstance(store, MasterStore):
+        return Storage.FP32
+    if store.value.dtype is torch.bfloat16:
+        return Storage.BF16_MASTER
+    return Storage.FP16_MASTER

@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 # A gradient that is not finite even at the least scale is no overflow of fp16's: the run has diverged.
-LEAST_SCALE, GREATEST_SCALE = 2.0**-8, 2.0**32
+LEAST_SCALE = 2.0**-8
+GREATEST_SCALE = 2.0**32
 
 
 class LossScale:
-    """It lives on the device, so that following it never makes the host wait. It is the same on all ranks."""
+    """A dynamic loss scale, which is the same on all ranks.
+
+    It halves after an overflow, and doubles after ``growth_interval`` steps in a row without one. It is kept and
+    changed on the device, so that following it never makes the host wait.
+    """
 
     def __init__(self, initial: float, growth_interval: int, device: torch.device) -> None:
         self.value = torch.full((), float(initial), device=device)
@@ -20,10 +25,11 @@ class LossScale:
         self._growth_interval = growth_interval
 
     def advance(self, overflowed: Tensor) -> None:
-        """After each step, with whether its gradient was not finite."""
+        """Call this after each step. ``overflowed`` is a boolean scalar: whether the gradient was not finite."""
         good_steps = (self._good_steps + 1).masked_fill(overflowed, 0)
         grows = good_steps >= self._growth_interval
-        changed = torch.where(overflowed, self.value / 2, torch.where(grows, self.value * 2, self.value))
+        unless_overflowed = torch.where(grows, self.value * 2, self.value)
+        changed = torch.where(overflowed, self.value / 2, unless_overflowed)
         self.value = changed.clamp(LEAST_SCALE, GREATEST_SCALE)
         self._good_steps = good_steps.masked_fill(grows, 0)
 

@@ -1,4 +1,12 @@
-"""Where the exact fp32 value of a weight lives, beside the tensor that the model computes with."""
+"""Where the exact fp32 value of a weight lives, beside the tensor that the model computes with.
+
+| Store          | The model computes with | Also kept          | Bytes an element |
+|----------------|-------------------------|--------------------|------------------|
+| `Store`        | fp32                    | Nothing            | 4                |
+| `RoundedStore` | bf16 or fp16            | Nothing            | 2                |
+| `SplitStore`   | bf16                    | An int16 remainder | 4                |
+| `MasterStore`  | bf16 or fp16            | The fp32 value     | 6                |
+"""
 
 from __future__ import annotations
 
@@ -11,40 +19,49 @@ from torch import Tensor
 
 from colo.comm import pool
 
-# On a CPU, several passes over a piece this long cost about one pass over memory.
+# The bit operations below take several passes. On a CPU, a piece this long stays in the cache for all of them.
 _CPU_PIECE = 1 << 17
-_HALF = 0x8000  # of a step between bf16 values, in fp32's bits
-
-
-def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    length = _CPU_PIECE if tensors[0].is_cpu else 1 << 26
-    return zip(*(tensor.view(-1).split(length) for tensor in tensors), strict=True)
-
-
-def _roundable_bits(value: Tensor) -> Tensor:
-    """A copy. Rounding would carry some NaNs into infinity or zero, so all become the standard one."""
-    return torch.nan_to_num(value, torch.nan, torch.inf, -torch.inf).view(torch.int32)
+_GPU_PIECE = 1 << 26  # which only bounds the temporaries
+_HALF = 0x8000  # half the distance between neighbouring bf16 values, in fp32's bits
 
 
 def split_bits(value: Tensor, high: Tensor, low: Tensor | None = None) -> None:
-    """Round contiguous fp32 ``value`` into bf16 ``high``, ties away from zero. Int16 ``low`` gets the rest."""
-    for piece, top, bottom in _pieces(value, high.view(torch.int16), high if low is None else low):
+    """Round contiguous fp32 ``value`` into bf16 ``high``, with ties away from zero. Int16 ``low`` gets the remainder.
+
+    A bf16 number is the upper 16 bits of an fp32 one, so as integers ``value == (high << 16) + low``. Where ``high``
+    was rounded up, the lower 16 bits of ``value`` read as a negative int16, which is just the remainder.
+    """
+    high_pieces = _pieces(high.view(torch.int16))
+    low_pieces = () if low is None else _pieces(low)
+    for index, piece in enumerate(_pieces(value)):
         bits = _roundable_bits(piece)
         if low is not None:
-            bottom.copy_(bits)
-        top.copy_(bits.add_(_HALF).bitwise_right_shift_(16))
+            low_pieces[index].copy_(bits)  # which keeps the lower 16 bits
+        high_pieces[index].copy_(bits.add_(_HALF).bitwise_right_shift_(16))
 
 
 def join_bits(high: Tensor, low: Tensor) -> Tensor:
     """The fp32 value that `split_bits` was given."""
     value = pool.empty_like(high, torch.float32)
-    for piece, top, bottom in _pieces(value, high, low):
-        piece.copy_(top).view(torch.int32).add_(bottom)
+    for piece, high_piece, low_piece in zip(_pieces(value), _pieces(high), _pieces(low), strict=True):
+        piece.copy_(high_piece).view(torch.int32).add_(low_piece)
     return value
 
 
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.view(-1).split(_CPU_PIECE if tensor.is_cpu else _GPU_PIECE)
+
+
+def _roundable_bits(value: Tensor) -> Tensor:
+    """A copy, as int32. Rounding would carry some NaNs into infinity or zero, so all become the standard one."""
+    return torch.nan_to_num(value, torch.nan, torch.inf, -torch.inf).view(torch.int32)
+
+
 class Memory:
-    """Where weights, their gradients and optimizer state rest between uses: by default, on the computing device."""
+    """Where weights, their gradients and optimizer state are kept between uses.
+
+    This base class keeps them on the computing device. Offload's subclasses keep them on the host or on disk.
+    """
 
     offloaded = False
 
@@ -55,10 +72,11 @@ class Memory:
         """Announce all the tensors that will travel, before the first is allocated."""
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, travels: bool = False) -> Tensor:
-        """A tensor that ``travels`` is copied to or from the computing device in each step, if it is offloaded."""
+        """An uninitialised tensor. Under offload, one that ``travels`` is copied to or from the GPU in each step."""
         return torch.empty(tuple(shape), dtype=dtype, device=self.device)
 
     def holds(self, tensor: Tensor) -> bool:
+        """Whether the tensor is in this memory already."""
         return True
 
     def release(self, *tensors: Tensor) -> None:
@@ -66,7 +84,10 @@ class Memory:
 
 
 class Store:
-    """A weight that is kept as it is used."""
+    """This rank's shard of one weight. ``value`` is what the model computes with.
+
+    This base class is for an fp32 weight, whose ``value`` is exact.
+    """
 
     in_place = True  # whether changing what `read` returns changes the whole store
 
@@ -75,12 +96,15 @@ class Store:
 
     @property
     def tensors(self) -> list[Tensor]:
+        """All the memory that the store holds."""
         return [self.value]
 
     def read(self) -> Tensor:
+        """The exact value, in fp32. It may be the live storage."""
         return self.value
 
     def write(self, exact: Tensor) -> None:
+        """Set the exact value, and with it ``value``."""
         self.value.copy_(exact)
 
     def widened(self) -> Tensor:
@@ -109,11 +133,12 @@ class RoundedStore(Store):
 
     def write(self, exact: Tensor) -> None:
         if self.value.dtype is torch.bfloat16:
-            split_bits(self._here(exact), self.value)
+            # torch's own cast sends ties to even. This rounds as a `SplitStore` does.
+            split_bits(self._splittable(exact), self.value)
         else:
             self.value.copy_(exact)
 
-    def _here(self, exact: Tensor) -> Tensor:
+    def _splittable(self, exact: Tensor) -> Tensor:
         return exact.to(self.value.device, torch.float32).contiguous()
 
 
@@ -132,7 +157,7 @@ class SplitStore(RoundedStore):
         return join_bits(self.value, self.remainder)
 
     def write(self, exact: Tensor) -> None:
-        split_bits(self._here(exact), self.value, self.remainder)
+        split_bits(self._splittable(exact), self.value, self.remainder)
 
 
 class InterleavedStore(Store):

@@ -1,4 +1,8 @@
-"""Run an ordinary torch optimizer on the exact fp32 values of weights, however they are stored."""
+"""Run an ordinary torch optimizer on the exact fp32 values of weights, however they are stored.
+
+The optimizer never sees the model's parameters. It owns one fp32 *handle* for each weight. An fp32 weight's handle
+shares its memory. A 16-bit weight's handle has the right shape but no memory, until that weight's turn in the update.
+"""
 
 from __future__ import annotations
 
@@ -16,130 +20,184 @@ from colo.precision.stores import Memory, Store
 
 OptimizerFactory: TypeAlias = Callable[[list[tuple[str, Tensor]]], optim.Optimizer]
 
+# How many elements are widened or paged in for one call of the optimizer.
+_CPU_BUCKET = 1 << 20
+_GPU_BUCKET = 1 << 26
+# How many squares go into one fp32 sum on a CPU. A longer sum loses digits.
+_SQUARES_PER_SUM = 1 << 18
+
 
 class Trained(Protocol):
+    """What the update needs of a weight."""
+
     name: str
-    grad: Tensor | None
+    grad: Tensor | None  # this rank's shard, fully reduced, in fp32
 
     @property
     def store(self) -> Store: ...
 
 
-def squares_of(grad: Tensor) -> list[Tensor]:
-    """Sums of squares of a CPU tensor's pieces, since one long fp32 sum loses digits. Kept until the tensor changes."""
-    version, squares = getattr(grad, "squares", (None, []))
-    if version != compat.version_of(grad):
-        squares = [piece.dot(piece) for piece in grad.view(-1).split(1 << 18)]
-        grad.squares = compat.version_of(grad), squares  # type: ignore[attr-defined]
-    return squares
-
-
 class Updater:
-    """The optimizer owns one fp32 handle for each weight, which has memory only while that weight is updated."""
+    """Owns the optimizer, and applies the weights' gradients with it."""
 
     def __init__(
         self, weights: Sequence[Trained], factory: OptimizerFactory, memory: Memory, elementwise: bool = True
     ) -> None:
         """Unless the optimizer is ``elementwise``, it gets all weights in one call, where they are on the device."""
-        self._weights, self._memory = weights, memory
-        self._in_one_piece = not elementwise and not memory.offloaded
-        self.handles = {weight.name: self._resting(weight).requires_grad_() for weight in weights}
-        # A pipeline stage may have nothing to train, and torch refuses an empty optimizer.
-        spare = [("", torch.zeros(1, device=memory.device, requires_grad=True))]
-        self.optimizer = factory(list(self.handles.items()) or spare)
-        given = {id(tensor) for tensor in (*self.handles.values(), spare[0][1])}
-        if any(id(tensor) not in given for group in self.optimizer.param_groups for tensor in group["params"]):
-            raise ColoError(
-                "The optimizer factory must use the (name, tensor) pairs that it is given, not the model's own."
-            )
+        self._weights = weights
+        self._memory = memory
+        self._in_one_call = not elementwise and not memory.offloaded
+        self.handles = {weight.name: _idle_data(weight.store).requires_grad_() for weight in weights}
+        self.optimizer = _make_optimizer(factory, self.handles, memory.device)
         self._has_kernel = memory.device.type == "cuda" and fused_adamw.kernel_works(memory.device)
 
     def squared_norm(self, weights: Sequence[Trained]) -> Tensor | None:
-        """The sum of the squares of these weights' gradients, in float64."""
+        """The sum of the squares of these weights' gradients, in float64. None if they have no gradients."""
         grads = [weight.grad for weight in weights if weight.grad is not None]
-        if grads and not grads[0].is_cpu:
-            return torch.stack(torch._foreach_norm(grads)).double().square().sum()
-        squares = []
+        if not grads:
+            return None
+        if not grads[0].is_cpu:
+            return torch.stack(compat.norm_of_each(grads)).double().square().sum()
+        sums = []
         for grad in grads:
-            squares += squares_of(grad)
+            for piece in grad.view(-1).split(_SQUARES_PER_SUM):
+                sums.append(piece.dot(piece))
             self._memory.release(grad)
-        return torch.stack(squares).double().sum() if squares else None
+        return torch.stack(sums).double().sum()
 
     def step(self, divisor: Tensor | None, skip: Tensor) -> None:
-        """Update by the gradients over ``divisor``, unless ``skip`` is true, and drop the gradients."""
+        """Update by the gradients over ``divisor``, unless ``skip`` is true, and drop the gradients.
+
+        Both are scalars on the computing device. The divisor does the clipping, and undoes a loss scale.
+        """
         weights = [weight for weight in self._weights if weight.grad is not None]
-        divisor = None if divisor is None else divisor.to(self._memory.device, torch.float32)
+        if divisor is not None:
+            divisor = divisor.to(self._memory.device, torch.float32)
         if self._has_kernel and fused_adamw.is_plain_adamw(self.optimizer):
-            gradients = {self.handles[w.name]: (w.store, w.grad) for w in weights if w.grad is not None}
-            divisor = skip.new_ones((), dtype=torch.float32) if divisor is None else divisor
-            fused_adamw.step(self.optimizer, gradients, divisor, skip)
+            self._step_by_kernel(weights, divisor, skip)
         else:
-            self._step_in_pieces(weights, divisor, skip)
+            self._step_by_optimizer(weights, divisor, skip)
         for weight in weights:
             weight.grad = None
 
-    def _step_in_pieces(self, weights: Sequence[Trained], divisor: Tensor | None, skip: Tensor) -> None:
-        in_kernel = compat.scales_in_kernel(self.optimizer)
-        # Reading `skip` would wait for the GPU. A kernel that skips leaves new state unset, so not on a first step.
-        blind = in_kernel and self._memory.device.type != "cpu" and all(self._has_state(w) for w in weights)
-        if divisor is not None and divisor.is_cpu and divisor == 1:
-            divisor = None  # spares the kernel writing the gradients back
-        if blind or not skip.item():
-            if in_kernel:
-                self.optimizer.grad_scale = divisor  # type: ignore[attr-defined]
-                self.optimizer.found_inf = skip.float() if blind else None  # type: ignore[attr-defined]
-            for piece in self._pieces(weights):
-                self._update(piece, None if in_kernel else divisor)
-
-    def _has_state(self, weight: Trained) -> bool:
-        stateless = isinstance(self.optimizer, optim.SGD) and not any(
-            g["momentum"] for g in self.optimizer.param_groups
-        )
-        return stateless or bool(self.optimizer.state.get(self.handles[weight.name]))
-
-    def _resting(self, weight: Trained) -> Tensor:
-        value = weight.store.value
-        return value.detach() if weight.store.in_place else value.new_zeros((), dtype=torch.float32).expand(value.shape)
-
-    def _pieces(self, weights: Sequence[Trained]) -> Iterator[list[Trained]]:
-        """Only a few weights are widened or paged in at once, or the split would save no peak memory."""
-        limit = 1 << (20 if self._memory.device.type == "cpu" else 26)
-        piece: list[Trained] = []
-        size = 0
+    def _step_by_kernel(self, weights: Sequence[Trained], divisor: Tensor | None, skip: Tensor) -> None:
+        gradients = {}
         for weight in weights:
-            piece.append(weight)
-            if self._memory.offloaded or not weight.store.in_place:
-                size += weight.store.value.numel()
-            if size >= limit and not self._in_one_piece:
-                yield piece
-                piece, size = [], 0
-        if piece or not weights:
-            yield piece
-
-    def _update(self, piece: Sequence[Trained], divisor: Tensor | None) -> None:
-        with ExitStack() as stack:
-            opened = {weight.name: stack.enter_context(weight.store.opened()) for weight in piece}
-            for weight in piece:
-                assert weight.grad is not None
-                handle = self.handles[weight.name]
-                handle.data = opened[weight.name]
-                handle.grad = weight.grad if divisor is None else weight.grad.div_(divisor)
-            self.optimizer.step()
-            for name, exact in opened.items():
-                if self.handles[name].data_ptr() != exact.data_ptr():  # the optimizer assigned to `.data`
-                    exact.copy_(self.handles[name].detach())
-        for weight in piece:
             assert weight.grad is not None
-            handle = self.handles[weight.name]
-            handle.grad, handle.data = None, self._resting(weight)
-            if self._memory.offloaded:
-                self._memory.release(*weight.store.tensors, weight.grad, *self._offload_state(handle))
-            weight.grad = None
+            gradients[self.handles[weight.name]] = (weight.store, weight.grad)
+        if divisor is None:
+            divisor = skip.new_ones((), dtype=torch.float32)
+        fused_adamw.step(self.optimizer, gradients, divisor, skip)
 
-    def _offload_state(self, handle: Tensor) -> Iterator[Tensor]:
+    def _step_by_optimizer(self, weights: Sequence[Trained], divisor: Tensor | None, skip: Tensor) -> None:
+        if divisor is not None and divisor.is_cpu and divisor == 1:
+            divisor = None  # spares a pass that writes the gradients back
+        skips_on_device = self._can_skip_on_device(weights)
+        if not skips_on_device and skip.item():
+            return
+        if compat.scales_in_kernel(self.optimizer):
+            # torch's fused optimizers divide and skip by themselves, if told through these two attributes.
+            self.optimizer.grad_scale = divisor  # type: ignore[attr-defined]
+            self.optimizer.found_inf = skip.float() if skips_on_device else None  # type: ignore[attr-defined]
+            divisor = None
+        for bucket in self._buckets(weights):
+            self._update(bucket, divisor)
+
+    def _can_skip_on_device(self, weights: Sequence[Trained]) -> bool:
+        """Whether the optimizer's kernel can decide to skip, which spares the host a wait for the GPU."""
+        if self._memory.device.type == "cpu" or not compat.scales_in_kernel(self.optimizer):
+            return False
+        if _is_stateless(self.optimizer):
+            return True
+        # A kernel that skips leaves new state unset, so it must not be the one to skip a weight's first step.
+        return all(self.optimizer.state.get(self.handles[weight.name]) for weight in weights)
+
+    def _buckets(self, weights: Sequence[Trained]) -> Iterator[list[Trained]]:
+        """The weights of each call of the optimizer. There is one call even for no weights, which a scheduler expects.
+
+        Only a few weights are widened or paged in at once, or 16 bits and offload would save no peak memory.
+        """
+        if self._in_one_call or not weights:
+            yield list(weights)
+            return
+        limit = _CPU_BUCKET if self._memory.device.type == "cpu" else _GPU_BUCKET
+        bucket: list[Trained] = []
+        elements = 0
+        for weight in weights:
+            bucket.append(weight)
+            if self._memory.offloaded or not weight.store.in_place:
+                elements += weight.store.value.numel()
+            if elements >= limit:
+                yield bucket
+                bucket = []
+                elements = 0
+        if bucket:
+            yield bucket
+
+    def _update(self, bucket: Sequence[Trained], divisor: Tensor | None) -> None:
+        """One call of the optimizer. It passes over the handles of other weights, since they have no ``.grad``."""
+        with ExitStack() as stack:
+            exact_values = [stack.enter_context(weight.store.opened()) for weight in bucket]
+            for weight, exact in zip(bucket, exact_values, strict=True):
+                assert weight.grad is not None
+                if divisor is not None:
+                    weight.grad.div_(divisor)
+                handle = self.handles[weight.name]
+                handle.data = exact
+                handle.grad = weight.grad
+            self.optimizer.step()
+            for weight, exact in zip(bucket, exact_values, strict=True):
+                handle = self.handles[weight.name]
+                if handle.data_ptr() != exact.data_ptr():  # the optimizer assigned to `.data`
+                    exact.copy_(handle.detach())
+        for weight in bucket:
+            self._put_away(weight)
+
+    def _put_away(self, weight: Trained) -> None:
+        """Free what a weight's update needed, before the next bucket's begins."""
+        assert weight.grad is not None
+        handle = self.handles[weight.name]
+        handle.grad = None
+        handle.data = _idle_data(weight.store)
+        if self._memory.offloaded:
+            self._memory.release(*weight.store.tensors, weight.grad, *self._offload_state(handle))
+        weight.grad = None
+
+    def _offload_state(self, handle: Tensor) -> list[Tensor]:
+        """The handle's weight-sized optimizer state. What the optimizer has just made is first moved to the offload."""
         state = self.optimizer.state.get(handle, {})
+        offloaded = []
         for key, value in state.items():
-            if isinstance(value, Tensor) and value.ndim and value.shape == handle.shape:
-                if not self._memory.holds(value):
-                    state[key] = self._memory.allocate(value.shape, value.dtype).copy_(value)
-                yield state[key]
+            if not isinstance(value, Tensor) or value.ndim == 0 or value.shape != handle.shape:
+                continue
+            if not self._memory.holds(value):
+                state[key] = self._memory.allocate(value.shape, value.dtype).copy_(value)
+            offloaded.append(state[key])
+        return offloaded
+
+
+def _idle_data(store: Store) -> Tensor:
+    """What a weight's handle holds between updates."""
+    value = store.value
+    if store.in_place:
+        return value.detach()
+    return value.new_zeros((), dtype=torch.float32).expand(value.shape)
+
+
+def _make_optimizer(factory: OptimizerFactory, handles: dict[str, Tensor], device: torch.device) -> optim.Optimizer:
+    named = list(handles.items())
+    if not named:
+        # A pipeline stage may have nothing to train, and torch refuses an empty optimizer.
+        named = [("", torch.zeros(1, device=device, requires_grad=True))]
+    given = {id(tensor) for _, tensor in named}
+    optimizer = factory(named)
+    for group in optimizer.param_groups:
+        if any(id(tensor) not in given for tensor in group["params"]):
+            raise ColoError(
+                "The optimizer factory must use the (name, tensor) pairs that it is given, not the model's own."
+            )
+    return optimizer
+
+
+def _is_stateless(optimizer: optim.Optimizer) -> bool:
+    return isinstance(optimizer, optim.SGD) and not any(group["momentum"] for group in optimizer.param_groups)

@@ -1,4 +1,9 @@
-"""Meshes, layouts, conversions between layouts, and the parameter that carries one."""
+"""How a tensor is spread over a mesh, and how it gets from one layout to another.
+
+Start with `spec`, which defines placements and layouts. `moves` finds the collectives between two layouts, and
+`conversion` prices and runs them. `ColoParameter` is a weight that knows its layout, and `hooks` raises events around
+the operators that use one. The other modules are small tools for the layers above.
+"""
 
 from colo.comm.mesh import Mesh
 from colo.tensor.conversion import Conversion, Link

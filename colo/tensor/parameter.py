@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,16 @@ from colo.tensor.spec import REPLICATED, Shard, ShardingSpec
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+
+class _ParameterArguments(NamedTuple):
+    """What `ColoParameter` takes to make a given parameter again."""
+
+    local: Tensor
+    spec: ShardingSpec
+    full_shape: tuple[int, ...]
+    requires_grad: bool
+    shared_by: tuple[str, ...]
 
 
 class ColoParameter(nn.Parameter):
@@ -37,12 +47,14 @@ class ColoParameter(nn.Parameter):
         requires_grad: bool = True,
         shared_by: Sequence[str] = (),
     ) -> ColoParameter:
-        self = Tensor._make_subclass(cls, local.detach(), requires_grad)
-        self.spec, self.full_shape, self.shared_by = spec, torch.Size(full_shape), tuple(shared_by)
+        self = compat.make_subclass(cls, local.detach(), requires_grad)
+        self.spec = spec
+        self.full_shape = torch.Size(full_shape)
+        self.shared_by = tuple(shared_by)
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        """A tensor is made by ``__new__``, so nothing is left to do."""
 
     @classmethod
     def from_tensor(
@@ -50,8 +62,9 @@ class ColoParameter(nn.Parameter):
     ) -> ColoParameter:
         """Keep a copy of this rank's share of ``full``, which every rank must pass alike."""
         spec = spec or ShardingSpec.split(Mesh((1,)))
-        if any(isinstance(at, Shard) and at.dim >= full.ndim for at in spec.placements):
-            raise ValueError(f"{spec} splits a dim that a tensor of shape {tuple(full.shape)} does not have")
+        for placement in spec.placements:
+            if isinstance(placement, Shard) and placement.dim >= full.ndim:
+                raise ValueError(f"{spec} splits a dim that a tensor of shape {tuple(full.shape)} does not have")
         local = spec.shard(full.detach()).clone(memory_format=torch.contiguous_format)
         return cls(local, spec, full.shape, requires_grad, shared_by)
 
@@ -69,31 +82,46 @@ class ColoParameter(nn.Parameter):
         """A DTensor that shares this shard's memory. The first call for a mesh is collective."""
         from torch.distributed import tensor as dtensor
 
-        if any(isinstance(at, Shard) and at.sections for at in self.spec.placements):
-            raise ValueError(f"DTensor cannot describe the sections of {self.spec}; redistribute it first")
-        placements = [dtensor.Replicate() if at is REPLICATED else dtensor.Shard(at.dim) for at in self.spec.placements]  # type: ignore[union-attr]
+        placements: list[dtensor.Placement] = []
+        for placement in self.spec.placements:
+            if placement is REPLICATED:
+                placements.append(dtensor.Replicate())
+            elif isinstance(placement, Shard) and not placement.sections:
+                placements.append(dtensor.Shard(placement.dim))
+            else:
+                raise ValueError(f"DTensor cannot describe the sections of {self.spec}; redistribute it first")
         mesh = groups.device_mesh(self.spec.mesh.shape, self.local.device.type)
         stride = torch.empty(self.full_shape, device="meta").stride()
         return dtensor.DTensor.from_local(self.local, mesh, placements, shape=self.full_shape, stride=stride)
 
     def redistribute(self, spec: ShardingSpec) -> ColoParameter:
         """Collective: a new parameter with the same value under another spec."""
-        local = Conversion(self.spec, spec, self.full_shape)(self.local).clone(memory_format=torch.contiguous_format)
-        return ColoParameter(local, spec, *self._arguments()[2:])
+        converted = Conversion(self.spec, spec, self.full_shape)(self.local)
+        # A conversion may give a view of its input.
+        local = converted.clone(memory_format=torch.contiguous_format)
+        return ColoParameter(*self._arguments()._replace(local=local, spec=spec))
 
-    def _arguments(self) -> tuple[Any, ...]:
+    def _arguments(self) -> _ParameterArguments:
         with compat.subclasses_disabled():
-            return self.local, self.spec, tuple(self.full_shape), self.requires_grad, self.shared_by
+            return _ParameterArguments(
+                self.local, self.spec, tuple(self.full_shape), self.requires_grad, self.shared_by
+            )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return ColoParameter, self._arguments()
+        # A plain tuple, so that a pickle names no private class.
+        return ColoParameter, tuple(self._arguments())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ColoParameter:
         if id(self) not in memo:
-            memo[id(self)] = ColoParameter(self.local.clone(), *self._arguments()[1:])
+            memo[id(self)] = ColoParameter(*self._arguments()._replace(local=self.local.clone()))
         return memo[id(self)]
 
     def __repr__(self) -> str:  # type: ignore[override]
-        local, spec, shape, trainable, names = self._arguments()
-        facts = [*([" = ".join(names)] if names else []), f"shape={shape}", f"local={tuple(local.shape)}", repr(spec)]
-        return f"ColoParameter({', '.join(facts)}, {local.dtype}, {local.device}{'' if trainable else ', frozen'})"
+        local, spec, full_shape, requires_grad, shared_by = self._arguments()
+        facts = []
+        if shared_by:
+            facts.append(" = ".join(shared_by))
+        facts += [f"shape={full_shape}", f"local={tuple(local.shape)}", repr(spec), str(local.dtype), str(local.device)]
+        if not requires_grad:
+            facts.append("frozen")
+        return f"ColoParameter({', '.join(facts)})"

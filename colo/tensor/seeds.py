@@ -8,10 +8,13 @@ import torch
 
 
 def derive(*keys: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=7).digest(), "little")
+    """A 56-bit number that follows from the keys' reprs. Unlike ``hash``, it is the same in every process."""
+    digest = hashlib.blake2b(repr(keys).encode(), digest_size=7).digest()
+    return int.from_bytes(digest, "little")
 
 
 def reseed(device: torch.device, *keys: object) -> None:
+    """Seed the generators of the CPU and of this device from the keys."""
     seed = derive(*keys)
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":

@@ -18,7 +18,6 @@ from colo.parallel.weights.copies import Copier, StreamCopier
 from colo.parallel.weights.negotiation import Negotiator, Round
 from colo.parallel.weights.weight import Weight
 from colo.planner.layouts import WeightLayout
-from colo.precision.update import squares_of
 from colo.tensor import Mesh, ShardingSpec
 from colo.tensor.spec import cut, value_layout
 
@@ -141,9 +140,6 @@ class WeightCollectives:
         """Note that one more use has added to ``weight.unreduced``. Returns whether that was the step's last."""
         weight.open_uses -= 1
         complete = self._last_passes and weight.open_uses == 0
-        local = not (weight.layout.gathered_axes or weight.all_reduced_axes or weight.memory.offloaded)
-        if complete and local and weight.unreduced is not None and weight.unreduced.is_cpu:
-            squares_of(weight.unreduced)  # for the norm, while the gradient is still in cache
         if (complete or weight.layout.streams or weight.memory.offloaded) and weight not in self._queue:
             self._queue[weight] = None
             self._queued_bytes += 4 * weight.used_numel

@@ -16,7 +16,7 @@ from colo.planner.handlers import Site, Strategy, handler_for
 from colo.planner.layouts import WeightLayout
 from colo.precision import FP32, Precision
 from colo.tensor import Conversion, Mesh, ShardingSpec
-from colo.tensor.conversion import Move
+from colo.tensor.moves import Move
 from colo.tensor.spec import Layout, gradient_layout, value_layout
 
 BUCKET_MB = 25.0

@@ -11,7 +11,7 @@ from colo.comm.collectives import Group
 from colo.kernels.products import grouped_product
 from colo.planner.graph import Operator, Sizes, Value, rows_in
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, REPLICATED, Mesh, Shard, ShardingSpec
-from colo.tensor.conversion import Move
+from colo.tensor.moves import Move
 from colo.tensor.spec import Layout, Placement, axes_of
 
 Labels = Sequence[Hashable | None]

@@ -21,7 +21,7 @@ from colo.planner.handlers.base import (
     register_handler,
 )
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, Shard
-from colo.tensor.conversion import Move
+from colo.tensor.moves import Move
 
 
 def proportions(sections: tuple[int, ...]) -> tuple[int, ...]:

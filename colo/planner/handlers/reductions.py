@@ -19,7 +19,7 @@ from colo.planner.handlers.base import (
     register_handler,
 )
 from colo.tensor import PARTIAL_GRAD, REPLICATED, Shard
-from colo.tensor.conversion import Move
+from colo.tensor.moves import Move
 
 
 def _dims(op: Operator) -> list[int]:
