@@ -27,7 +27,6 @@ from colo.parallel.managed import ManagedModel
 from colo.parallel.recomputation import recompute
 from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import host_values, transport
-from colo.planner.cost.pricing import BUCKET_MB
 from colo.planner.plan import Plan
 from colo.precision.stores import Memory
 from colo.precision.update import OptimizerFactory, Updater
@@ -69,7 +68,7 @@ def prepare(
     if isinstance(setup.parallel, FSDP) and setup.mesh.size > 1:
         sharded = FullyShardedModel(model, inventory, plan, read, setup.precision, device)
     else:
-        bucket_mb = getattr(setup.parallel, "bucket_mb", BUCKET_MB)
+        bucket_mb = setup.parallel.bucket_mb
         sharded = ManagedModel(model, inventory, plan, read, setup.precision, memory, device, bucket_mb)
 
     programs = None

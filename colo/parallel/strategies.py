@@ -2,52 +2,60 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from colo.errors import ColoError
 from colo.planner.cost.pricing import BUCKET_MB
 from colo.planner.entry import Entry
 from colo.planner.layouts import WeightLayout
+from colo.planner.search.solver import TIME_LIMIT_S
 from colo.tensor import Mesh
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
-    """``memory_gb`` is the budget of one device, in GiB; by default, what the device has."""
+    """A strategy. Its constructor's arguments are the ``parallel.*`` keys of the config.
+
+    Every strategy has every setting, so that the engine can read any of them. A subclass makes a setting an argument,
+    and so a key, by declaring it again.
+    """
 
     name: ClassVar[str]
 
-    memory_gb: float | None = None
+    memory_gb: float | None = None  # one device's budget for tensors, in GiB. By default, nine tenths of the device
+    bucket_mb: float = field(default=BUCKET_MB, init=False, repr=False)
+    plan: str | None = field(default=None, init=False, repr=False)
+    time_limit_s: float = field(default=TIME_LIMIT_S, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        for key in ("memory_gb", "bucket_mb", "time_limit_s"):
-            value = getattr(self, key, None)
+        amounts = {"memory_gb": self.memory_gb, "bucket_mb": self.bucket_mb, "time_limit_s": self.time_limit_s}
+        for key, value in amounts.items():
             if value is not None and not value > 0:
                 raise ColoError(f"parallel.{key}={value} must be more than 0.")
 
     def layout(self, entry: Entry, mesh: Mesh) -> WeightLayout:
-        """How a weight lies when each rank runs the whole model on its own rows."""
+        """A weight's layout where the solver does not choose it, and each rank runs the whole model on its own rows."""
         return WeightLayout.data_parallel(mesh)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bucketed(Parallel):
-    """Weights and gradients travel in buckets of about ``bucket_mb``."""
+    """A strategy for which colo itself moves the weights and gradients, in buckets of about ``bucket_mb`` MiB."""
 
     bucket_mb: float = BUCKET_MB
 
 
 @dataclass(frozen=True, kw_only=True)
 class DDP(Bucketed):
-    """Every rank holds every weight."""
+    """Every rank holds every weight, and the gradients are all-reduced."""
 
     name = "ddp"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Zero(Bucketed):
-    """Weights, gradients and optimizer state are split over all axes, and a weight is gathered for each use."""
+    """ZeRO-3: weights, gradients and optimizer state are sharded over all axes. A weight is gathered for each use."""
 
     name = "zero"
 
@@ -66,17 +74,20 @@ class FSDP(Parallel):
             raise ColoError(
                 f"parallel=fsdp cannot shard {entry.name}, a scalar. Give it shape (1,), or use parallel=zero."
             )
-        return WeightLayout(WeightLayout.data_parallel(mesh).used, mesh.active_axes[-1:])
+        return WeightLayout(used=WeightLayout.data_parallel(mesh).used, gathered_axes=mesh.active_axes[-1:])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Bucketed):
-    """The solver chooses. ``plan`` is a saved plan.json to use instead of solving."""
+    """The solver chooses how to split each operator and weight.
+
+    ``plan`` is the path of a saved plan.json to reuse. After ``time_limit_s`` the solver settles for its best so far.
+    """
 
     name = "auto"
 
     plan: str | None = None
-    time_limit_s: float = 60.0
+    time_limit_s: float = TIME_LIMIT_S
 
 
 @dataclass(frozen=True, kw_only=True)

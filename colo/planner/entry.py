@@ -15,7 +15,7 @@ class Entry:
     paths: tuple[str, ...]  # every place in the module tree that holds it
     shape: tuple[int, ...]
     trainable: bool = False
-    matrix: bool = False
+    matrix: bool = False  # whether it is an operand of products: used in 16 bits under bf16, and split under `tp`
 
     @property
     def numel(self) -> int:
@@ -23,7 +23,7 @@ class Entry:
 
 
 class Entries(Protocol):
-    """All of a model's entries, by name. `colo.parallel.weights.inventory` lists them."""
+    """All of a model's entries, by name. The `Inventory` in `colo.parallel.weights` is the one that lists them."""
 
     weights: dict[str, Entry]
     buffers: dict[str, Entry]

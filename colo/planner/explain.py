@@ -1,15 +1,13 @@
-"""A plan in words and tables."""
+"""A plan in words and tables, as the log and ``mode=plan`` show it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from colo.planner.search.accounts import Estimate
-
-if TYPE_CHECKING:
-    from colo.planner.plan import Plan
+from colo.planner.estimate import Estimate
+from colo.planner.plan_data import PlanData, mesh_axis
 
 _LEGEND = (
     "Layouts list one state for each mesh axis: R replicated, G replicated with a summed gradient, "
@@ -17,96 +15,164 @@ _LEGEND = (
 )
 
 
-def size_text(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+def size_text(size_bytes: float) -> str:
+    if size_bytes >= 2**30:
+        return f"{size_bytes / 2**30:,.2f} GiB"
+    return f"{size_bytes / 2**20:,.1f} MiB"
 
 
 def time_text(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.3g} ms"
 
 
-def summary(plan: Plan) -> str:
+def summary(plan: PlanData) -> str:
     facts = [f"parallel={plan.parallel} on mesh={plan.mesh}"]
-    facts += [f"{plan.stage_count} {plan.pipeline} stages"] if plan.pipeline else []
-    facts += [f"{plan.micro_batches} micro-batches"] if plan.micro_batches > 1 else []
-    facts += [f"{len(plan.recomputed)} blocks recomputed"] if plan.recomputed else []
-    facts += [f"{len(plan.fallbacks)} operators without a handler"] if plan.fallbacks else []
+    if plan.pipeline:
+        facts.append(f"{plan.stage_count} {plan.pipeline} stages")
+    if plan.micro_batches > 1:
+        facts.append(f"{plan.micro_batches} micro-batches")
+    if plan.recomputed:
+        facts.append(f"{len(plan.recomputed)} blocks recomputed")
+    if plan.fallbacks:
+        facts.append(f"{len(plan.fallbacks)} operators without a handler")
     if estimate := plan.estimate:
         facts.append(f"predicted {time_text(estimate.step_s)} a step in {size_text(estimate.memory_bytes)} a device")
-    doubt = f" Not proven best: {plan.doubt}." if plan.doubt else ""
-    return f"{plan.note + ' ' if plan.note else ''}Plan: {', '.join(facts)}.{doubt}"
+
+    sentences = []
+    if plan.note:
+        sentences.append(plan.note)
+    sentences.append(f"Plan: {', '.join(facts)}.")
+    if plan.doubt:
+        sentences.append(f"Not proven best: {plan.doubt}.")
+    return " ".join(sentences)
 
 
-def in_full(plan: Plan) -> str:
-    parts = [summary(plan), _table("Weights", ("name", "shape", "layout", "operator"), list(_weights(plan))), _LEGEND]
-    if estimate := plan.estimate:
-        kinds = [(kind, size_text(size)) for kind, size in {**estimate.memory, "total": estimate.memory_bytes}.items()]
-        kinds += [("budget", size_text(plan.budget_bytes))] if plan.budget_bytes else []
-        parts.append(_table("Tensor memory of the fullest device, at its peak", ("kind", "size"), kinds))
-        traffic = [
-            (
-                f"{axis + bool(plan.pipeline)} ({plan.stage_mesh.shape[axis]} ranks)",
-                move,
-                size_text(size),
-                time_text(seconds),
-            )
-            for (axis, move), (size, seconds) in estimate.traffic.items()
-        ]
-        parts.append(_table("Communication of one rank in a step", ("axis", "collective", "size", "time"), traffic))
+def in_full(plan: PlanData) -> str:
+    parts = [summary(plan), _weights_table(plan), _LEGEND]
+    if plan.estimate:
+        parts.append(_memory_table(plan, plan.estimate))
+        parts.append(_communication_table(plan, plan.estimate))
         if plan.pipeline:
-            stages = [
-                (str(n), _span(s.modules), time_text(s.forward_s), time_text(s.backward_s), size_text(s.memory_bytes))
-                for n, s in enumerate(estimate.stages)
-            ]
-            title = f"Stages, for one micro-batch (predicted bubble {estimate.bubble:.0%})"
-            parts.append(_table(title, ("stage", "modules", "forward", "backward", "device memory"), stages))
+            parts.append(_stages_table(plan.estimate))
     if plan.recomputed:
         parts.append(f"Recomputed: {_span(plan.recomputed)}")
     if plan.program:
-        parts.append(_table("Operators that run replicated for want of a handler", (), [(f,) for f in plan.fallbacks]))
+        rows = [(fallback,) for fallback in plan.fallbacks]
+        parts.append(_table("Operators that run replicated for want of a handler", (), rows))
     if plan.alternatives:
-        rows = {f"{plan.parallel} (this plan)": plan.estimate, **plan.alternatives}
-        compared = [(name, *_figures(plan, found)) for name, found in rows.items() if found]
-        parts.append(_table(f"Compared on cluster={plan.cluster}", ("parallel", "step", "memory", ""), compared))
+        parts.append(_comparison_table(plan))
     return "\n\n".join(parts)
 
 
-def _figures(plan: Plan, found: Estimate | str) -> tuple[str, str, str]:
-    if isinstance(found, str):
-        return "-", "-", found
-    fits = plan.budget_bytes is None or found.memory_bytes <= plan.budget_bytes
-    return time_text(found.step_s), size_text(found.memory_bytes), "fits" if fits else "does not fit"
+class _WeightLine(NamedTuple):
+    """A line of the weights' table. ``layers.3.mlp.weight`` has ``layers`` before its block's number."""
+
+    before_number: tuple[str, ...]
+    after_number: tuple[str, ...]
+    shape: str
+    layout: str
+    operator: str
 
 
-def _weights(plan: Plan) -> Iterator[tuple[str, ...]]:
+def _weights_table(plan: PlanData) -> str:
     """Weights that differ only in their block's number share a line."""
-    uses: dict[str, str] = {}
-    for op, strategies in plan.program.strategies.items() if plan.program and plan.program.mesh.size > 1 else ():
-        uses |= {value.name: " | ".join(s.name for s in strategies) for value in op.inputs if value.kind == "weight"}
-    alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
+    operators = _strategies_by_weight(plan)
+    block_numbers: dict[_WeightLine, list[str]] = defaultdict(list)
     for name, layout in plan.layouts.items():
         words = name.split(".")
         at = next((index for index, word in enumerate(words) if word.isdigit()), len(words))
-        shape = " x ".join(map(str, plan.entries[name].shape))
-        alike[tuple(words[:at]), tuple(words[at + 1 :]), shape, str(layout), uses.get(name, "")] += words[at : at + 1]
-    for (before, after, *facts), numbers in alike.items():
-        yield ".".join((*before, *([_numbers(numbers)] if numbers else []), *after)), *facts
+        line = _WeightLine(
+            before_number=tuple(words[:at]),
+            after_number=tuple(words[at + 1 :]),
+            shape=" x ".join(map(str, plan.entries[name].shape)),
+            layout=str(layout),
+            operator=operators.get(name, ""),
+        )
+        block_numbers[line] += words[at : at + 1]  # nothing, for a weight outside the blocks
+
+    rows = []
+    for line, numbers in block_numbers.items():
+        words = list(line.before_number)
+        if numbers:
+            words += [_numbers_text(numbers), *line.after_number]
+        rows.append((".".join(words), line.shape, line.layout, line.operator))
+    return _table("Weights", ("name", "shape", "layout", "operator"), rows)
 
 
-def _numbers(words: Sequence[str]) -> str:
-    first, last = int(words[0]), int(words[-1])
-    if len(words) == 1:
-        return words[0]
-    return f"[{first}-{last}]" if last - first + 1 == len(words) else f"[{','.join(words)}]"
+def _strategies_by_weight(plan: PlanData) -> dict[str, str]:
+    """How the last operator that reads each weight is split, axis by axis."""
+    if plan.program is None or plan.program.mesh.size == 1:
+        return {}
+    found = {}
+    for op, strategies in plan.program.strategies.items():
+        for value in op.inputs:
+            if value.kind == "weight":
+                found[value.name] = " | ".join(strategy.name for strategy in strategies)
+    return found
+
+
+def _memory_table(plan: PlanData, estimate: Estimate) -> str:
+    rows = [(kind, size_text(size)) for kind, size in estimate.memory.items()]
+    rows.append(("total", size_text(estimate.memory_bytes)))
+    if plan.budget_bytes:
+        rows.append(("budget", size_text(plan.budget_bytes)))
+    return _table("Tensor memory of the fullest device, at its peak", ("kind", "size"), rows)
+
+
+def _communication_table(plan: PlanData, estimate: Estimate) -> str:
+    rows = []
+    for (axis, collective), total in estimate.traffic.items():
+        label = f"{mesh_axis(plan, axis)} ({plan.stage_mesh.shape[axis]} ranks)"
+        rows.append((label, collective, size_text(total.size_bytes), time_text(total.seconds)))
+    return _table("Communication of one rank in a step", ("axis", "collective", "size", "time"), rows)
+
+
+def _stages_table(estimate: Estimate) -> str:
+    rows = []
+    for number, stage in enumerate(estimate.stages):
+        times = (time_text(stage.forward_s), time_text(stage.backward_s))
+        rows.append((str(number), _span(stage.modules), *times, size_text(stage.memory_bytes)))
+    title = f"Stages, for one micro-batch (predicted bubble {estimate.bubble:.0%})"
+    return _table(title, ("stage", "modules", "forward", "backward", "device memory"), rows)
+
+
+def _comparison_table(plan: PlanData) -> str:
+    rows = []
+    for name, found in {f"{plan.parallel} (this plan)": plan.estimate, **plan.alternatives}.items():
+        if isinstance(found, Estimate):
+            fits = plan.budget_bytes is None or found.memory_bytes <= plan.budget_bytes
+            verdict = "fits" if fits else "does not fit"
+            rows.append((name, time_text(found.step_s), size_text(found.memory_bytes), verdict))
+        elif found:  # the reason why there is no estimate
+            rows.append((name, "-", "-", found))
+    return _table(f"Compared on cluster={plan.cluster}", ("parallel", "step", "memory", ""), rows)
+
+
+def _numbers_text(numbers: Sequence[str]) -> str:
+    """``3``, ``[0-31]`` or ``[0,2,5]``."""
+    if len(numbers) == 1:
+        return numbers[0]
+    first, last = int(numbers[0]), int(numbers[-1])
+    if last - first + 1 == len(numbers):
+        return f"[{first}-{last}]"
+    return f"[{','.join(numbers)}]"
 
 
 def _span(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 3 else f"{names[0]} to {names[-1]} ({len(names)} modules)"
+    if len(names) <= 3:
+        return ", ".join(names)
+    return f"{names[0]} to {names[-1]} ({len(names)} modules)"
 
 
 def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return f"{title}: none"
-    lines = [header, *rows] if header else rows
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join([f"{title}:", *("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)])
+    if header:
+        rows = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"{title}:"]
+    for row in rows:
+        lines.append("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    return "\n".join(lines)

@@ -1,25 +1,159 @@
-"""plan.json: written to be read and diffed, and read back to reuse its decisions."""
+"""plan.json: written to be read and diffed, and read back to reuse its decisions. docs/planner.md lists its fields."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from colo.errors import ColoError
 from colo.planner.entry import Entry
+from colo.planner.estimate import Estimate
 from colo.planner.layouts import WeightLayout
-from colo.planner.search.accounts import Estimate
+from colo.planner.plan_data import PlanData, mesh_axis
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, REPLICATED, Mesh, Shard, ShardingSpec
-from colo.tensor.spec import axes_of, describe, parse_layout
-
-if TYPE_CHECKING:
-    from colo.planner.plan import Plan
+from colo.tensor.spec import describe, parse_layout
 
 FORMAT_VERSION = 1
+SOLVED_STRATEGIES = ("auto", "tp")  # those whose layouts the solver chose. The others are all data parallel
 _MIB = 2**20
+_CURE = "Make a new one with mode=plan, or leave parallel.plan unset."
+
+# Writing
+
+
+def to_dict(plan: PlanData) -> dict[str, Any]:
+    content: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "mesh": str(plan.mesh),
+        "parallel": plan.parallel,
+        "pipeline": plan.pipeline,
+        "cluster": plan.cluster,
+        "note": plan.note,
+        "proven_best": plan.program is not None and plan.parallel in SOLVED_STRATEGIES and plan.doubt is None,
+        "predicted_step_s": None,
+        "predicted_memory_mib": None,
+        "predicted_bubble": None,
+        "stored_sharded_fraction": _share_of_elements(plan, _sharded_in_storage(plan)),
+        "compute_sharded_fraction": _share_of_elements(plan, plan.split_when_used),
+        "fallbacks": plan.fallbacks,
+        "micro_batches": plan.micro_batches,
+        "cuts": plan.cuts,
+        "recomputed": plan.recomputed,
+        "memory_mib": {},
+        "communication": [],
+        "stages": [],
+        "alternatives": {},
+        "parameters": {name: _parameter(plan.entries[name], layout) for name, layout in plan.layouts.items()},
+        "operators": strategy_names(plan),
+    }
+    # The empty fields above stay so in a plan without a graph, or without a pipeline.
+    if estimate := plan.estimate:
+        content |= _predictions(estimate)
+        content["memory_mib"] = {kind: _mib(size) for kind, size in estimate.memory.items()}
+        content["communication"] = _communication(plan, estimate)
+        if plan.pipeline:
+            content["predicted_bubble"] = _round(estimate.bubble)
+            content["stages"] = _stages(estimate)
+    for name, alternative in plan.alternatives.items():
+        if isinstance(alternative, Estimate):
+            content["alternatives"][name] = _predictions(alternative)
+    return content
+
+
+def strategy_names(plan: PlanData) -> dict[str, list[str]]:
+    """Each operator's strategy on each axis, by name. Of blocks that share decisions, only the first is listed."""
+    program = plan.program
+    if program is None or program.mesh.size == 1:
+        return {}
+    names = {}
+    for number, segment in enumerate(program.segments):
+        if segment.kind == number:
+            for op in segment.operators:
+                names[op.name] = [strategy.name for strategy in program.strategies[op]]
+    return names
+
+
+def to_text(content: Mapping[str, Any]) -> str:
+    """JSON with one parameter or operator to a line, so that a diff of two plans shows the decisions that differ."""
+    fields = [f"  {json.dumps(key)}: {_field_text(value)}" for key, value in content.items()]
+    return "{\n" + ",\n".join(fields) + "\n}\n"
+
+
+def _field_text(value: Any) -> str:
+    if value and isinstance(value, list):
+        lines = [f"    {json.dumps(item)}" for item in value]
+        return "[\n" + ",\n".join(lines) + "\n  ]"
+    if value and isinstance(value, dict):
+        lines = [f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + "\n  }"
+    return json.dumps(value)
+
+
+def _sharded_in_storage(plan: PlanData) -> list[str]:
+    return [name for name, layout in plan.layouts.items() if ShardingSpec(plan.stage_mesh, layout.stored).split_axes]
+
+
+def _share_of_elements(plan: PlanData, names: Iterable[str]) -> float:
+    total = sum(entry.numel for entry in plan.entries.values())
+    return sum(plan.entries[name].numel for name in names) / max(1, total)
+
+
+def _parameter(entry: Entry, layout: WeightLayout) -> dict[str, Any]:
+    if not layout.gathered_axes:
+        gathered = "never"
+    elif layout.kept:
+        gathered = "once"
+    else:
+        gathered = "per use"
+    return {
+        "shape": list(entry.shape),
+        "stored": describe(layout.stored),
+        "used": describe(layout.used),
+        "gathered": gathered,
+    }
+
+
+def _predictions(estimate: Estimate) -> dict[str, float]:
+    return {"predicted_step_s": _round(estimate.step_s), "predicted_memory_mib": _mib(estimate.memory_bytes)}
+
+
+def _communication(plan: PlanData, estimate: Estimate) -> list[dict[str, Any]]:
+    return [
+        {
+            "axis": mesh_axis(plan, axis),
+            "collective": str(collective),
+            "mib": _mib(total.size_bytes),
+            "seconds": _round(total.seconds),
+        }
+        for (axis, collective), total in estimate.traffic.items()
+    ]
+
+
+def _stages(estimate: Estimate) -> list[dict[str, Any]]:
+    return [
+        {
+            "modules": stage.modules,
+            "forward_s": _round(stage.forward_s),
+            "backward_s": _round(stage.backward_s),
+            "memory_mib": _mib(stage.memory_bytes),
+        }
+        for stage in estimate.stages
+    ]
+
+
+def _mib(size_bytes: float) -> float:
+    return _round(size_bytes / _MIB)
+
+
+def _round(number: float) -> float:
+    """To five significant digits."""
+    return float(f"{number:.5g}")
+
+
+# Reading
 
 
 @dataclass(frozen=True)
@@ -34,132 +168,77 @@ class Decisions:
     strategies: dict[str, list[str]]
 
 
-def strategy_names(plan: Plan) -> dict[str, list[str]]:
-    """For the operators of the first block of each kind, and all others."""
-    program = plan.program
-    if program is None or program.mesh.size == 1:
-        return {}
-    firsts = (segment for number, segment in enumerate(program.segments) if segment.kind == number)
-    return {op.name: [s.name for s in program.strategies[op]] for segment in firsts for op in segment.operators}
-
-
-def to_dict(plan: Plan) -> dict[str, Any]:
-    total, estimate = max(1, sum(entry.numel for entry in plan.entries.values())), plan.estimate
-    stored_split = (
-        name for name, layout in plan.layouts.items() if ShardingSpec(plan.stage_mesh, layout.stored).split_axes
-    )
-    stages = [
-        {
-            "modules": stage.modules,
-            "forward_s": _round(stage.forward_s),
-            "backward_s": _round(stage.backward_s),
-            "memory_mib": _round(stage.memory_bytes / _MIB),
-        }
-        for stage in (estimate.stages if estimate and plan.pipeline else ())
-    ]
-    return {
-        "format_version": FORMAT_VERSION,
-        "mesh": str(plan.mesh),
-        "parallel": plan.parallel,
-        "pipeline": plan.pipeline,
-        "cluster": plan.cluster,
-        "note": plan.note,
-        "proven_best": bool(plan.program) and plan.parallel in ("auto", "tp") and plan.doubt is None,
-        **_predictions(estimate),
-        "predicted_bubble": _round(estimate.bubble) if estimate and plan.pipeline else None,
-        "stored_sharded_fraction": sum(plan.entries[name].numel for name in stored_split) / total,
-        "compute_sharded_fraction": sum(plan.entries[name].numel for name in plan.split_when_used) / total,
-        "fallbacks": plan.fallbacks,
-        "micro_batches": plan.micro_batches,
-        "cuts": plan.cuts,
-        "recomputed": plan.recomputed,
-        "memory_mib": {kind: _round(size / _MIB) for kind, size in estimate.memory.items()} if estimate else {},
-        "communication": [
-            {
-                "axis": axis + bool(plan.pipeline),
-                "collective": str(move),
-                "mib": _round(size / _MIB),
-                "seconds": _round(seconds),
-            }
-            for (axis, move), (size, seconds) in (estimate.traffic.items() if estimate else ())
-        ],
-        "stages": stages,
-        "alternatives": {name: _predictions(e) for name, e in plan.alternatives.items() if isinstance(e, Estimate)},
-        "parameters": {
-            name: {
-                "shape": list(plan.entries[name].shape),
-                "stored": describe(layout.stored),
-                "used": describe(layout.used),
-                "gathered": "never" if not layout.gathered_axes else "once" if layout.kept else "per use",
-            }
-            for name, layout in plan.layouts.items()
-        },
-        "operators": strategy_names(plan),
-    }
-
-
-def to_text(content: Mapping[str, Any]) -> str:
-    """JSON with one parameter or operator to a line."""
-
-    def lines(value: Any) -> str:
-        if not value or not isinstance(value, dict | list):
-            return json.dumps(value)
-        if isinstance(value, list):
-            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
-        return "{\n" + ",\n".join(f"    {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()) + "\n  }"
-
-    return "{\n" + ",\n".join(f"  {json.dumps(key)}: {lines(value)}" for key, value in content.items()) + "\n}\n"
-
-
 def read(path: str, mesh: Mesh, stage_mesh: Mesh, stages: int, entries: Mapping[str, Entry]) -> Decisions:
-    cure = "Make a new one with mode=plan, or leave parallel.plan unset."
+    """The decisions in a plan.json. It is refused unless it was made for this mesh, these stages and these weights."""
     try:
         content = json.loads(Path(path).expanduser().read_bytes())
-        if content["format_version"] > FORMAT_VERSION:
-            raise ColoError(f"{path} has format_version {content['format_version']}, from a later colo. Upgrade colo.")
-        if content["mesh"] != str(mesh) or len(content["cuts"]) + 1 != stages:
-            raise ColoError(
-                f"{path} was made for mesh={content['mesh']} with {len(content['cuts']) + 1} pipeline stages, and this "
-                f"run has mesh={mesh} with {stages}. {cure}"
-            )
-        saved = content["parameters"]
-        for name in (*entries, *saved):
-            here = list(entries[name].shape) if name in entries else "absent"
-            there = saved[name]["shape"] if name in saved else "absent"
-            if here != there:
-                raise ColoError(f"{path} was made for another model: {name} is {there} there and {here} here. {cure}")
-        layouts = {name: _layout(name, saved[name], entries[name], stage_mesh, content["parallel"]) for name in entries}
+        _check_run(path, content, mesh, stages)
+        _check_model(path, content["parameters"], entries)
+        layouts = {}
+        for name, entry in entries.items():
+            layouts[name] = _layout(content["parameters"][name], entry, stage_mesh, content["parallel"])
         if not content["micro_batches"] >= 1:
             raise ValueError("micro_batches must be 1 or more")
-        keys = ("parallel", "micro_batches", "cuts", "recomputed")
-        return Decisions(*(content[key] for key in keys), layouts, dict(content["operators"]))  # type: ignore[call-arg]
+        return Decisions(
+            parallel=content["parallel"],
+            micro_batches=content["micro_batches"],
+            cuts=content["cuts"],
+            recomputed=content["recomputed"],
+            layouts=layouts,
+            strategies=dict(content["operators"]),
+        )
     except OSError as error:
-        raise ColoError(f"parallel.plan={path} cannot be read: {error.strerror}. {cure}") from None
+        raise ColoError(f"parallel.plan={path} cannot be read: {error.strerror}. {_CURE}") from None
     except (ValueError, KeyError, TypeError) as error:
-        raise ColoError(f"parallel.plan={path} is not a plan ({type(error).__name__}: {error}). {cure}") from None
+        raise ColoError(f"parallel.plan={path} is not a plan ({type(error).__name__}: {error}). {_CURE}") from None
 
 
-def _layout(name: str, saved: Mapping[str, Any], entry: Entry, mesh: Mesh, parallel: str) -> WeightLayout:
-    stored, used = parse_layout(saved["stored"]), parse_layout(saved["used"])
-    cuts = {axis: at for axis, at in enumerate(stored) if isinstance(at, Shard) and at != used[axis : axis + 1][0]}
-    axes, dim = tuple(cuts), next((at.dim for at in cuts.values()), 0)
-    # A weight may have been frozen when the plan was made, or be frozen now.
-    partial = [a for a in mesh.active_axes if a in axes or used[a] is PARTIAL_GRAD or parallel not in ("auto", "tp")]
-    used = tuple((PARTIAL_GRAD if entry.trainable else REPLICATED) if a in partial else at for a, at in enumerate(used))
-    layout = WeightLayout(used, axes, dim, bool(axes) and saved["gathered"] == "once")
-    in_range = all(at.dim < len(entry.shape) for at in stored if isinstance(at, Shard))
-    finest = not axes or all(axis < axes[0] for axis in axes_of(used, dim))
-    if len(used) != mesh.ndim or PARTIAL_SUM in used or layout.stored != stored or not in_range or not finest:
-        raise ValueError(f"{name} cannot be stored as {saved['stored']} and used as {saved['used']}")
+def _check_run(path: str, content: Mapping[str, Any], mesh: Mesh, stages: int) -> None:
+    if content["format_version"] > FORMAT_VERSION:
+        raise ColoError(f"{path} has format_version {content['format_version']}, from a later colo. Upgrade colo.")
+    if content["mesh"] != str(mesh) or len(content["cuts"]) + 1 != stages:
+        raise ColoError(
+            f"{path} was made for mesh={content['mesh']} with {len(content['cuts']) + 1} pipeline stages, and this "
+            f"run has mesh={mesh} with {stages}. {_CURE}"
+        )
+
+
+def _check_model(path: str, saved: Mapping[str, Any], entries: Mapping[str, Entry]) -> None:
+    for name in (*entries, *saved):
+        here = list(entries[name].shape) if name in entries else "absent"
+        there = saved[name]["shape"] if name in saved else "absent"
+        if here != there:
+            raise ColoError(f"{path} was made for another model: {name} is {there} there and {here} here. {_CURE}")
+
+
+def _layout(saved: Mapping[str, Any], entry: Entry, mesh: Mesh, parallel: str) -> WeightLayout:
+    """The reverse of `_parameter`. Raises ValueError for a layout that cannot run, since users edit the file."""
+    stored = parse_layout(saved["stored"])
+    used = list(parse_layout(saved["used"]))
+    impossible = ValueError(f"{entry.name} cannot be stored as {saved['stored']} and used as {saved['used']}")
+    if len(stored) != mesh.ndim or len(used) != mesh.ndim:
+        raise impossible
+
+    storage_cuts: dict[int, int] = {}  # the dim that an axis splits in storage only
+    for axis, placement in enumerate(stored):
+        if isinstance(placement, Shard):
+            if placement.dim >= len(entry.shape):
+                raise impossible
+            if placement != used[axis]:
+                storage_cuts[axis] = placement.dim
+
+    # On a data-parallel axis only a trained weight has a partial gradient, and the weight may have been frozen when
+    # the plan was made, or be frozen now.
+    for axis in mesh.active_axes:
+        if axis in storage_cuts or used[axis] is PARTIAL_GRAD or parallel not in SOLVED_STRATEGIES:
+            used[axis] = PARTIAL_GRAD if entry.trainable else REPLICATED
+
+    layout = WeightLayout(
+        used=tuple(used),
+        gathered_axes=tuple(storage_cuts),
+        dim=next(iter(storage_cuts.values()), 0),
+        kept=bool(storage_cuts) and saved["gathered"] == "once",
+    )
+    if PARTIAL_SUM in used or layout.stored != stored or not layout.gathers_finest_cut:
+        raise impossible
     return layout
-
-
-def _predictions(estimate: Estimate | None) -> dict[str, float | None]:
-    return {
-        "predicted_step_s": _round(estimate.step_s) if estimate else None,
-        "predicted_memory_mib": _round(estimate.memory_bytes / _MIB) if estimate else None,
-    }
-
-
-def _round(number: float) -> float:
-    return float(f"{number:.5g}")

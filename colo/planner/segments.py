@@ -1,4 +1,4 @@
-"""Cut a graph into the runs of operators that are planned alike, recomputed, compiled and placed on stages."""
+"""Cut a graph into segments: the runs of operators that are planned alike, recomputed, compiled and put on stages."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from colo.planner.graph import Graph, Operator, Value, substitute
 
 @dataclass(eq=False)
 class Segment:
-    """A call of a block, or a stretch between blocks that starts where another module's weight is used."""
+    """One call of a repeated block, or a stretch between blocks that starts where another module's weight is used."""
 
-    name: str  # the module that starts it
+    name: str  # the module that starts it, or "" for a stretch that starts with no weight
     is_block: bool
     operators: list[Operator] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)  # what it reads and does not make, in order of first use
-    kind: int = 0  # segments of one kind have the same operators on the same shapes
+    kind: int = 0  # the index of the first segment that has the same operators on the same shapes
 
     @property
     def has_weights(self) -> bool:
@@ -25,38 +25,67 @@ class Segment:
 
 
 def find_segments(graph: Graph, tell_apart: Callable[[Value], Hashable] = lambda _: None) -> list[Segment]:
-    """The first segment has the operators that depend on no weight, and may be empty."""
-    segments, block = [Segment("", False)], None
-    for operator in graph.operators:
-        if operator.output.varies:
-            current, has_weight = segments[-1], any(value.kind == "weight" for value in operator.inputs)
-            name = operator.block.partition("@")[0] or operator.module
-            moved_on = not operator.block and has_weight and name != current.name
-            if operator.block != block or moved_on:
-                segments.append(Segment(name if operator.block or has_weight else "", bool(operator.block)))
-            block = operator.block
-        segments[-1].operators.append(operator)
-    kinds: dict[str, int] = {}
+    """The graph's segments, in order. The first has the leading operators that depend on no weight, and may be empty.
+
+    Blocks are of one kind only if ``tell_apart`` also gives the same for each of their weights.
+    """
+    segments = _cut(graph)
+    first_with: dict[str, int] = {}
     for number, segment in enumerate(segments):
-        description = _describe(segment, tell_apart)
-        segment.kind = kinds.setdefault(description if segment.is_block else str(number), number)
+        segment.inputs = _inputs_of(segment)
+        segment.kind = number
+        if segment.is_block:
+            segment.kind = first_with.setdefault(_structure(segment, tell_apart), number)
     return segments
 
 
-def _describe(segment: Segment, tell_apart: Callable[[Value], Hashable]) -> str:
+def _cut(graph: Graph) -> list[Segment]:
+    segments = [Segment("", is_block=False)]
+    block = None  # the call of a block that the last segment is, or "" between blocks
+    for operator in graph.operators:
+        # What depends on no weight, such as a mask, can be computed on any stage, and so never starts a segment.
+        if operator.output.varies:
+            if operator.block:
+                if operator.block != block:
+                    name = operator.block.partition("@")[0]  # without the number of the call
+                    segments.append(Segment(name or operator.module, is_block=True))
+            elif any(value.kind == "weight" for value in operator.inputs):
+                if block != "" or operator.module != segments[-1].name:
+                    segments.append(Segment(operator.module, is_block=False))
+            elif block != "":
+                segments.append(Segment("", is_block=False))
+            block = operator.block
+        segments[-1].operators.append(operator)
+    return segments
+
+
+def _inputs_of(segment: Segment) -> list[Value]:
+    inputs = []
+    seen: set[Value] = set()
+    for operator in segment.operators:
+        for value in operator.inputs:
+            if value not in seen:
+                seen.add(value)
+                inputs.append(value)
+        seen.update(operator.outputs)
+    return inputs
+
+
+def _structure(segment: Segment, tell_apart: Callable[[Value], Hashable]) -> str:
+    """A text that is the same for two segments only if one plan serves both. Values appear by number, not by name."""
     numbers: dict[Value, int] = {}
     facts: list[Any] = []
+    for value in segment.inputs:
+        numbers[value] = len(numbers)
+        facts.append((value.shape, value.dtype, value.requires_grad, value.narrow, value.sections))
+        if value.kind == "weight":
+            facts.append(("weight", tell_apart(value)))
 
-    def number(item: Any) -> Any:
-        if isinstance(item, Value) and item not in numbers:
-            numbers[item] = len(numbers)
-            segment.inputs.append(item)
-            weight = (tell_apart(item),) if item.kind == "weight" else ()
-            facts.append((item.shape, item.dtype, item.requires_grad, item.narrow, item.sections, weight))
-        return f"%{numbers[item]}" if isinstance(item, Value) else item
+    def numbered(argument: Any) -> Any:
+        return f"%{numbers[argument]}" if isinstance(argument, Value) else argument
 
     for operator in segment.operators:
-        facts.append((operator.target, substitute(operator.arguments, number), operator.autocasts))
+        facts.append((operator.target, substitute(operator.arguments, numbered), operator.autocasts))
         for output in operator.outputs:
             numbers[output] = len(numbers)
             facts.append((output.shape, output.dtype, output.sections))

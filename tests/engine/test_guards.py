@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import colo
-from colo.planner.search.space import WeightNode
+from colo.planner.search.nodes import WeightNode
 from colo.precision import BF16
 from colo.tensor import PARTIAL_GRAD
 from tests.harness import run_on_ranks
@@ -74,7 +74,7 @@ def test_a_step_that_fails_halfway_leaves_no_gradient_behind(settings):
 def _evaluate_in_between():
     def sharded_on_one_axis(node):
         if not isinstance(node, WeightNode):
-            return node.preferring(node.data_parallel_rank)
+            return node.preferring(node.data_parallel_fit)
         return tuple(node.candidates[0].index((PARTIAL_GRAD, rest)) for rest in ("whole", "kept"))
 
     model = Model()

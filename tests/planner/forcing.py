@@ -6,7 +6,7 @@ from collections import Counter
 from unittest import mock
 
 from colo.comm.collectives import Group
-from colo.engine import planning
+from colo.engine import plan_builder
 from colo.planner.search.search import Search, Solution
 
 
@@ -37,14 +37,15 @@ def at_random(seed, allowed=lambda node, choice: True):
 @contextlib.contextmanager
 def one_capture():
     """Plans for the same model share a graph, since capture takes most of a test's time."""
-    real, graphs = planning.graph_of, []
+    real = plan_builder.graph_of
+    graphs = []
 
     def graph_of(*args, **kwargs):
         if not graphs:
             graphs.append(real(*args, **kwargs))
         return graphs[0]
 
-    with mock.patch.object(planning, "graph_of", graph_of):
+    with mock.patch.object(plan_builder, "graph_of", graph_of):
         yield
 
 

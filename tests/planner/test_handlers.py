@@ -9,7 +9,7 @@ from torch import nn
 
 from colo.planner import OperatorHandler, Pricing, by_label, register_handler
 from colo.planner.handlers import base, handler_for
-from colo.planner.search.space import OperatorNode
+from colo.planner.search.nodes import OperatorNode
 from colo.tensor import REPLICATED, Mesh, Shard
 from tests.harness import run_on_ranks
 from tests.parity import CLUSTER, assert_matches, start

@@ -252,7 +252,7 @@ def _with_unlike_chunks(rest):
 
 def _data_parallel(node, rest):
     if hasattr(node, "op"):
-        return node.preferring(node.data_parallel_rank)
+        return node.preferring(node.data_parallel_fit)
     return node.preferring(lambda mode: mode[1] != rest)
 
 

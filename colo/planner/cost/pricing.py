@@ -1,15 +1,19 @@
-"""Seconds and bytes, for the rank that has the most to do."""
+"""The cost model: the seconds and bytes of one operator, one conversion or one weight, on a given cluster.
+
+An operator's time is a roofline of its products and its memory traffic, plus the host's time to call it. Prices are for
+the rank that has the most to do. How often each is paid in a step is for `search.accounts` to say.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
 from colo.planner.cost.cluster import Cluster
+from colo.planner.cost.prices import Footprint, PricedStrategy, PricedWeight, Resharding, Transfer
 from colo.planner.entry import Entry
 from colo.planner.graph import Operator, Sizes, Value
 from colo.planner.handlers import Site, Strategy, handler_for
@@ -21,61 +25,20 @@ from colo.tensor.spec import Layout, gradient_layout, value_layout
 
 BUCKET_MB = 25.0
 
+_FP32_BYTES = 4  # gradients and optimizer state are always fp32
+_HALF_BYTES = 2  # bf16 or fp16
+_LOOK_UPS = ("colo.embedding", "aten.index")
 
-class Transfer(NamedTuple):
-    move: Move
-    axis: int
-    size_bytes: float
-    seconds: float
-    backward: bool
+# The host's time for colo's own bookkeeping, in calls of a plain operator.
+_CALLS_PER_WEIGHT_READ = 8
+_CALLS_PER_CONVERSION_STEP = 12
+_CALLS_PER_PACKING = 10
 
-
-class Footprint(NamedTuple):
-    """The bytes that one pass of an operator needs."""
-
-    activation: float = 0.0
-    weight: float = 0.0
-    input_gradient: float = 0.0
-
-
-@dataclass
-class Cost:
-    """Times are for one micro-batch, except ``step_s``, and include the transfers."""
-
-    forward_s: float = 0.0
-    backward_s: float = 0.0
-    step_s: float = 0.0
-    transfers: list[Transfer] = field(default_factory=list)
-    step_transfers: list[Transfer] = field(default_factory=list)
-
-
-@dataclass
-class Resharding(Cost):
-    copy_bytes: float = 0.0
-
-
-@dataclass(kw_only=True)
-class PricedStrategy(Cost):
-    """An operator under one strategy for each mesh axis."""
-
-    name: str
-    inputs: list[Layout]
-    outputs: list[Layout]
-    forward_memory: Footprint  # its activation is what stays for backward
-    backward_memory: Footprint  # its activation is the outputs' gradients and any workspace
-    output_bytes: float
-
-
-@dataclass(kw_only=True)
-class PricedWeight(Cost):
-    layout: WeightLayout
-    weight_bytes: float
-    gradient_bytes: float
-    optimizer_bytes: float
-    kept_bytes: float  # from its first use in a step to its last
-    unreduced_bytes: float  # its gradient between micro-batches
-    gathered_bytes: float  # only while it is in use
-    reducing_bytes: float  # only while its gradient is reduced
+# The update's memory traffic, in bytes for each element. The norm reads the gradient, and the optimizer reads and
+# writes the gradient, the weight and each tensor of its state.
+_UPDATE_BYTES = 20
+_UPDATE_BYTES_PER_STATE = 8
+_UPDATE_BYTES_TO_JOIN = 24  # only a CPU needs more passes, to join and split the halves of a 16-bit weight
 
 
 @dataclass
@@ -89,152 +52,258 @@ class Pricing:
     forward_only: bool = False
     optimizer_tensors: int = 2  # of state, for each weight
     bucket_bytes: float = BUCKET_MB * 2**20
-    offloaded: bool = False
+    offloaded: bool = False  # whether weights, gradients and optimizer state are stored off the device
 
     def __post_init__(self) -> None:
         cluster = self.cluster
         self._on_cpu = cluster.device == "cpu"
-        is_bf16 = self.precision.dtype.itemsize == 2
-        self._emulated = is_bf16 and self._on_cpu and self.precision.is_emulated("cpu")
-        self._native = is_bf16 and not self._emulated
-        self.flops_per_s = 1e12 * cluster.efficiency * (cluster.tflops_bf16 if self._native else cluster.tflops_fp32)
+        # A CPU without 16-bit instructions emulates such a product: it widens the operands and multiplies in fp32.
+        is_half = self.precision.dtype.itemsize == _HALF_BYTES
+        self._emulated_half = is_half and self._on_cpu and self.precision.is_emulated("cpu")
+        self._native_half = is_half and not self._emulated_half
+
+        tflops = cluster.tflops_bf16 if self._native_half else cluster.tflops_fp32
+        self.flops_per_s = 1e12 * cluster.efficiency * tflops
         self._bytes_per_s = 1e9 * cluster.efficiency * cluster.memory_gb_per_s
         self._call_s = 1e-6 * cluster.op_overhead_us
         self._links = cluster.links(self.mesh)
         self._reshardings: dict[object, Resharding] = {}
 
+    def itemsize(self, value: Value) -> int:
+        """The bytes of one element at run time. A graph's dtypes are those of the fp32 model."""
+        is_half = value.narrow or (value.kind == "weight" and value.ndim > 1)
+        return _HALF_BYTES if self._native_half and is_half else value.dtype.itemsize
+
+    # Operators
+
     def strategy(
         self, op: Operator, strategies: Sequence[Strategy], kept: Sequence[Value] | None = None
     ) -> PricedStrategy:
-        """``kept`` are the saved values to charge here; by default all that are not weights."""
-        site, handler = Site(op, strategies, self.mesh, self.sizes), handler_for(op)
-        size = {value: site.numel(value) * self.itemsize(value) for value in (*op.inputs, *op.outputs)}
-        trains = not self.forward_only and any(output.requires_grad for output in op.outputs)
-        made, is_view = sum(size[output] for output in op.outputs), handler.is_view(op)
-        # A look-up reads only what it returns.
-        touched = 2 * made if op.family in ("colo.embedding", "aten.index") else sum(size.values())
-        product_s, memory_s = handler.flops(site) / self.flops_per_s, 0.0 if is_view else touched / self._bytes_per_s
-        # Large products hide their reads on a GPU; a CPU first repacks the operands.
-        work_s = product_s + memory_s if self._on_cpu else max(product_s, memory_s)
-        passes = min(2, sum(value.requires_grad for value in op.inputs)) if product_s else 2
+        """The price of an operator under one strategy for each mesh axis.
+
+        ``kept`` are the values saved for backward whose memory is charged here. By default, all that are not weights.
+        """
+        site = Site(op, strategies, self.mesh, self.sizes)
+        handler = handler_for(op)
+        is_view = handler.is_view(op)
+        has_backward = not self.forward_only and any(output.requires_grad for output in op.outputs)
+
+        nbytes = {value: site.numel(value) * self.itemsize(value) for value in (*op.inputs, *op.outputs)}
         weights = [value for value in op.inputs if value.kind == "weight"]
-        call_s = self._call_s * (1 + 8 * len(weights))
-        held, workspace = handler.extra_bytes(site, self._on_cpu)
-        kept = [value for value in handler.saved(op) if value.kind != "weight"] if kept is None else kept
-        saved = (held + sum(site.numel(value) * self._saved_itemsize(op, value) for value in kept)) * trains
-        weight_bytes = sum(size[value] for value in weights)
-        with_gradient = [v for v in op.inputs if v.requires_grad and v.kind != "weight" and not is_view]
-        input_gradients = sum(site.numel(v) * max(self.itemsize(v), self._read_itemsize(op, v)) for v in with_gradient)
-        transfers = [self._transfer(*each) for each in handler.collectives(site) if trains or not each[3]]
-        return PricedStrategy(
+        weight_bytes = sum(nbytes[value] for value in weights)
+        output_bytes = sum(nbytes[value] for value in op.outputs)
+
+        product_s = handler.flops(site) / self.flops_per_s
+        memory_s = 0.0 if is_view else _bytes_touched(op, nbytes) / self._bytes_per_s
+        # Large products hide their reads on a GPU. A CPU first repacks the operands.
+        work_s = product_s + memory_s if self._on_cpu else max(product_s, memory_s)
+        call_s = self._call_s * (1 + _CALLS_PER_WEIGHT_READ * len(weights))
+        transfers = []
+        for move, axis, size, backward in handler.collectives(site):
+            if has_backward or not backward:
+                transfers.append(self._transfer(move, axis, size, backward))
+
+        priced = PricedStrategy(
             forward_s=work_s + call_s + _seconds(transfers, backward=False),
-            backward_s=(passes * work_s + call_s + _seconds(transfers, backward=True)) * trains,
             transfers=transfers,
             name=" | ".join(strategy.name for strategy in strategies),
             inputs=site.inputs,
             outputs=site.outputs,
-            forward_memory=Footprint(saved, weight_bytes),
-            backward_memory=Footprint(made * (not is_view) + workspace, weight_bytes, input_gradients)
-            if trains
-            else Footprint(),
-            output_bytes=made,
+            forward_memory=Footprint(0.0, weight_bytes),
+            backward_memory=Footprint(),
+            output_bytes=output_bytes,
         )
+        if not has_backward:
+            return priced
+
+        # Backward is about twice forward's work, but a product is repeated only for the operands that need a gradient.
+        passes = min(2, sum(value.requires_grad for value in op.inputs)) if product_s else 2
+        priced.backward_s = passes * work_s + call_s + _seconds(transfers, backward=True)
+        held_bytes, workspace_bytes = handler.extra_bytes(site, self._on_cpu)
+        priced.forward_memory = Footprint(held_bytes + self._saved_bytes(site, kept), weight_bytes)
+        if is_view:  # its gradient is a view too
+            priced.backward_memory = Footprint(workspace_bytes, weight_bytes)
+        else:
+            input_gradients = self._input_gradient_bytes(site)
+            priced.backward_memory = Footprint(output_bytes + workspace_bytes, weight_bytes, input_gradients)
+        return priced
+
+    def _saved_bytes(self, site: Site, kept: Sequence[Value] | None) -> int:
+        if kept is None:
+            kept = [value for value in handler_for(site.op).saved(site.op) if value.kind != "weight"]
+        return sum(site.numel(value) * self._saved_itemsize(site.op, value) for value in kept)
+
+    def _input_gradient_bytes(self, site: Site) -> int:
+        total = 0
+        for value in site.op.inputs:
+            if value.requires_grad and value.kind != "weight":
+                total += site.numel(value) * max(self.itemsize(value), self._read_itemsize(site.op, value))
+        return total
+
+    def _read_itemsize(self, op: Operator, value: Value) -> int:
+        """The bytes of an input's element as the operator computes with it, which autocast may narrow or widen."""
+        precision = handler_for(op).precision(op) if op.autocasts else "fp32"
+        if not self._native_half or value.dtype is not torch.float32 or precision == "any":
+            return self.itemsize(value)
+        return _HALF_BYTES if precision == "bf16" else _FP32_BYTES
+
+    def _saved_itemsize(self, op: Operator, value: Value) -> int:
+        """The bytes of an element of a value that the operator keeps for backward."""
+        if self._native_half:
+            return self.itemsize(value) if value in op.outputs else self._read_itemsize(op, value)
+        # Where products are emulated, a linear layer's input and result are still kept in 16 bits.
+        if op.family == "colo.linear" or (value.producer and value.producer.family == "colo.linear"):
+            return self.precision.dtype.itemsize
+        return self.itemsize(value)
+
+    # Conversions
 
     def resharding(self, value: Value, source: Layout, target: Layout) -> Resharding:
         """The price of giving an operator an input in another layout than it was made in."""
         # A weight is widened before it is converted.
-        itemsize = 4 if value.kind == "weight" else self.itemsize(value)
-        key = value.shape, itemsize, value.requires_grad, source, target
-        if key not in self._reshardings:
-            cost = self._reshardings[key] = Resharding()
-            there, back = conversions(self.mesh, self.sizes, value, source, target)
-            for conversion in (there, back) if value.requires_grad and not self.forward_only else (there,):
-                backward = conversion is back
-                transfers = [self._transfer(*each, backward) for each in conversion.collectives(itemsize)]
-                local_s = conversion.elements_moved() * itemsize / self._bytes_per_s
-                seconds = _seconds(transfers, backward) + local_s + 12 * self._call_s * len(conversion.steps)
-                cost.transfers += transfers
-                setattr(cost, "backward_s" if backward else "forward_s", seconds)
-            if there.elements_moved():
-                cost.copy_bytes = itemsize * ShardingSpec(self.mesh, target).largest_numel(there.shape, there.units)
-        return self._reshardings[key]
+        itemsize = _FP32_BYTES if value.kind == "weight" else self.itemsize(value)
+        key = (value.shape, itemsize, value.requires_grad, source, target)
+        if key in self._reshardings:
+            return self._reshardings[key]
 
-    def weight(self, entry: Entry, layout: WeightLayout, uses: int, exact: bool) -> PricedWeight:
-        stored = ShardingSpec(self.mesh, layout.stored).largest_numel(entry.shape)
-        used = ShardingSpec(self.mesh, value_layout(layout.used)).largest_numel(entry.shape)
-        itemsize = self.precision.dtype.itemsize if entry.matrix else 4
-        at_rest = self.precision.exact_bytes if entry.matrix and exact else itemsize
-        trains, resident = entry.trainable and not self.forward_only, not self.offloaded
-        gathers, scatters, size = [], [], stored
-        for axis in layout.gathered_axes:
-            size *= self.mesh.shape[axis]
-            gathers.append(self._bucketed(Move.ALL_GATHER, axis, size * itemsize, False))
-            scatters += [self._bucketed(Move.REDUCE_SCATTER, axis, size * 4, True)] * trains
-        replicated = layout.all_reduced_axes(self.mesh) if trains else ()
-        sums = [self._bucketed(Move.ALL_REDUCE, axis, stored * 4, True) for axis in replicated]
-        again = [transfer._replace(backward=True) for transfer in gathers] * (not self.forward_only)
-        each_time = (gathers + again + scatters) * uses if layout.streams else []
-        once = sums + (gathers + scatters if layout.kept else [])
-        # Packing and adding on this rank, and Python's bookkeeping.
-        handling_s = (2 * used * 4 / self._bytes_per_s + 10 * self._call_s) if gathers or sums else 0.0
-        # The norm reads the gradient; the update reads and writes it, the weight and the state.
-        # Only a CPU needs more passes to join and split a 16-bit weight.
-        joining = 24 if itemsize == 2 and self._on_cpu else 0
-        update_s = stored * (20 + 8 * self.optimizer_tensors + joining) / self._bytes_per_s * trains
-        fetched = used * itemsize if layout.streams or not resident else 0
-        prefetched = min(fetched, self.bucket_bytes)  # the next bucket is on its way meanwhile
-        return PricedWeight(
-            forward_s=_seconds(each_time, backward=False) + handling_s * layout.streams,
-            backward_s=_seconds(each_time, backward=True) + 2 * handling_s * layout.streams,
-            step_s=update_s + sum(t.seconds for t in once) + handling_s * (2 if layout.kept else not layout.streams),
-            transfers=each_time,
-            step_transfers=once,
-            layout=layout,
-            weight_bytes=stored * at_rest * resident,
-            gradient_bytes=stored * 4 * trains * resident,
-            optimizer_bytes=stored * 4 * self.optimizer_tensors * trains * resident,
-            kept_bytes=used * itemsize * layout.kept,
-            unreduced_bytes=(used if layout.kept else stored) * 4 * trains * resident,
-            gathered_bytes=fetched + prefetched + 4 * used * (self._emulated and itemsize == 2),
-            reducing_bytes=(used * 4 * (bool(gathers) or not resident) + stored * 4 * bool(scatters or sums)) * trains,
-        )
+        cost = Resharding()
+        of_value, of_gradient = conversions(self.mesh, self.sizes, value, source, target)
+        cost.forward_s, cost.transfers = self._convert(of_value, itemsize, backward=False)
+        if value.requires_grad and not self.forward_only:
+            cost.backward_s, transfers = self._convert(of_gradient, itemsize, backward=True)
+            cost.transfers += transfers
+        if of_value.elements_moved():
+            cost.copy_bytes = itemsize * ShardingSpec(self.mesh, target).largest_numel(of_value.shape, of_value.units)
+        self._reshardings[key] = cost
+        return cost
 
-    def itemsize(self, value: Value) -> int:
-        is_bf16 = value.narrow or (value.kind == "weight" and value.ndim > 1)
-        return 2 if self._native and is_bf16 else value.dtype.itemsize
-
-    def _read_itemsize(self, op: Operator, value: Value) -> int:
-        """Of an input as the operator computes with it: under autocast, that may be a narrowed or widened copy."""
-        precision = handler_for(op).precision(op) if op.autocasts else "fp32"
-        if not self._native or value.dtype is not torch.float32 or precision == "any":
-            return self.itemsize(value)
-        return 2 if precision == "bf16" else 4
-
-    def _saved_itemsize(self, op: Operator, value: Value) -> int:
-        if self._native:
-            return self.itemsize(value) if value in op.outputs else self._read_itemsize(op, value)
-        # Where bf16 products are emulated, a linear layer's input and result are still kept in bf16.
-        projected = op.family == "colo.linear" or (value.producer and value.producer.family == "colo.linear")
-        return self.precision.dtype.itemsize if projected else self.itemsize(value)
+    def _convert(self, conversion: Conversion, itemsize: int, backward: bool) -> tuple[float, list[Transfer]]:
+        """The seconds that a conversion takes, and its collectives."""
+        transfers = []
+        for move, axis, size in conversion.collectives(itemsize):
+            transfers.append(self._transfer(move, axis, size, backward))
+        copying_s = conversion.elements_moved() * itemsize / self._bytes_per_s
+        calls_s = _CALLS_PER_CONVERSION_STEP * self._call_s * len(conversion.steps)
+        return _seconds(transfers, backward) + copying_s + calls_s, transfers
 
     def _transfer(self, move: Move, axis: int, size: float, backward: bool) -> Transfer:
         return Transfer(move, axis, size, self._links[axis].seconds(move, size, self.mesh.shape[axis]), backward)
 
+    # Weights
+
+    def weight(self, entry: Entry, layout: WeightLayout, uses: int, exact: bool) -> PricedWeight:
+        """The price of a weight that ``uses`` operators read. An ``exact`` one keeps all 32 bits in storage."""
+        stored = ShardingSpec(self.mesh, layout.stored).largest_numel(entry.shape)
+        used = ShardingSpec(self.mesh, value_layout(layout.used)).largest_numel(entry.shape)
+        itemsize = self.precision.dtype.itemsize if entry.matrix else _FP32_BYTES
+        stored_itemsize = self.precision.exact_bytes if entry.matrix and exact else itemsize
+        trains = entry.trainable and not self.forward_only
+
+        # Elements that last on the device: of the weight, of its gradient, and of that gradient before it is reduced.
+        resident = 0 if self.offloaded else stored
+        gradient = unreduced = 0
+        if trains and not self.offloaded:
+            gradient = stored
+            unreduced = used if layout.kept else stored
+
+        priced = PricedWeight(
+            layout=layout,
+            weight_bytes=resident * stored_itemsize,
+            gradient_bytes=gradient * _FP32_BYTES,
+            optimizer_bytes=gradient * _FP32_BYTES * self.optimizer_tensors,
+            kept_bytes=used * itemsize if layout.kept else 0,
+            unreduced_bytes=unreduced * _FP32_BYTES,
+            gathered_bytes=self._gathered_bytes(layout, used, itemsize),
+            reducing_bytes=self._reducing_bytes(layout, stored, used) if trains else 0,
+        )
+
+        all_gathers, reduce_scatters, all_reduces = self._weight_collectives(layout, stored, itemsize, trains)
+        packing_s = 0.0  # copying into and out of a bucket, and the bookkeeping
+        if all_gathers or all_reduces:
+            packing_s = 2 * used * _FP32_BYTES / self._bytes_per_s + _CALLS_PER_PACKING * self._call_s
+        priced.step_transfers = all_reduces
+        step_packings = 1
+        if layout.streams:  # gathered for forward, gathered again for backward, and reduced after each use
+            again = [] if self.forward_only else [transfer._replace(backward=True) for transfer in all_gathers]
+            priced.transfers = (all_gathers + again + reduce_scatters) * uses
+            priced.forward_s = _seconds(priced.transfers, backward=False) + packing_s
+            priced.backward_s = _seconds(priced.transfers, backward=True) + 2 * packing_s
+            step_packings = 0
+        elif layout.kept:  # gathered and reduced once a step
+            priced.step_transfers = all_reduces + all_gathers + reduce_scatters
+            step_packings = 2
+        update_s = self._update_seconds(stored, itemsize) if trains else 0.0
+        priced.step_s = update_s + sum(each.seconds for each in priced.step_transfers) + packing_s * step_packings
+        return priced
+
+    def _weight_collectives(
+        self, layout: WeightLayout, stored: int, itemsize: int, trains: bool
+    ) -> tuple[list[Transfer], list[Transfer], list[Transfer]]:
+        """The all-gathers of a shard of ``stored`` elements, and its gradient's reduce-scatters and all-reduces."""
+        all_gathers = []
+        reduce_scatters = []
+        numel = stored
+        for axis in layout.gathered_axes:
+            numel *= self.mesh.shape[axis]
+            all_gathers.append(self._bucketed(Move.ALL_GATHER, axis, numel * itemsize, backward=False))
+            if trains:
+                reduce_scatters.append(self._bucketed(Move.REDUCE_SCATTER, axis, numel * _FP32_BYTES, backward=True))
+        all_reduces = []
+        if trains:
+            for axis in layout.all_reduced_axes(self.mesh):
+                all_reduces.append(self._bucketed(Move.ALL_REDUCE, axis, stored * _FP32_BYTES, backward=True))
+        return all_gathers, reduce_scatters, all_reduces
+
     def _bucketed(self, move: Move, axis: int, size: float, backward: bool) -> Transfer:
-        """A weight pays its share of a bucket's time, less what overlaps compute."""
+        """A weight's collective. It pays its share of a bucket's time, less what overlaps compute."""
         bucket = max(size, self.bucket_bytes)
         seconds = self._links[axis].seconds(move, bucket, self.mesh.shape[axis]) * size / bucket
         return Transfer(move, axis, size, seconds * (1 - self.cluster.overlap), backward)
+
+    def _update_seconds(self, stored: int, itemsize: int) -> float:
+        bytes_per_element = _UPDATE_BYTES + _UPDATE_BYTES_PER_STATE * self.optimizer_tensors
+        if itemsize == _HALF_BYTES and self._on_cpu:
+            bytes_per_element += _UPDATE_BYTES_TO_JOIN
+        return stored * bytes_per_element / self._bytes_per_s
+
+    def _gathered_bytes(self, layout: WeightLayout, used: int, itemsize: int) -> float:
+        total = 0.0
+        if layout.streams or self.offloaded:
+            total += used * itemsize
+            total += min(used * itemsize, self.bucket_bytes)  # the next bucket is prefetched meanwhile
+        if self._emulated_half and itemsize == _HALF_BYTES:
+            total += used * _FP32_BYTES  # the widened copy
+        return total
+
+    def _reducing_bytes(self, layout: WeightLayout, stored: int, used: int) -> int:
+        total = 0
+        if layout.gathered_axes or self.offloaded:
+            total += used * _FP32_BYTES  # the gradient as backward makes it
+        if layout.gathered_axes or layout.all_reduced_axes(self.mesh):
+            total += stored * _FP32_BYTES  # the collective's result
+        return total
 
 
 def conversions(
     mesh: Mesh, sizes: Sizes, value: Value, source: Layout, target: Layout
 ) -> tuple[Conversion, Conversion]:
     """What an edge does to a value in forward, and to its gradient in backward. Lowering runs these very objects."""
-    shape, units = sizes.shape(value), sizes.units(value)
-    ends = (value_layout(source), value_layout(target)), (gradient_layout(target), gradient_layout(source))
-    there, back = (Conversion(ShardingSpec(mesh, a), ShardingSpec(mesh, b), shape, units) for a, b in ends)
-    return there, back
+    shape = sizes.shape(value)
+    units = sizes.units(value)
+
+    def convert(before: Layout, after: Layout) -> Conversion:
+        return Conversion(ShardingSpec(mesh, before), ShardingSpec(mesh, after), shape, units)
+
+    of_value = convert(value_layout(source), value_layout(target))
+    of_gradient = convert(gradient_layout(target), gradient_layout(source))
+    return of_value, of_gradient
+
+
+def _bytes_touched(op: Operator, nbytes: Mapping[Value, int]) -> int:
+    """What an operator reads and writes in forward. A look-up reads only the rows that it returns."""
+    if op.family in _LOOK_UPS:
+        return 2 * sum(nbytes[output] for output in op.outputs)
+    return sum(nbytes.values())
 
 
 def _seconds(transfers: Sequence[Transfer], backward: bool) -> float:

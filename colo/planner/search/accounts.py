@@ -1,209 +1,218 @@
-"""Add up what a set of choices costs: the step's time, each device's memory and the traffic on each axis."""
+"""Add up what a set of choices costs in a step: the time of all stages, and each device's memory.
+
+`Pricing` prices one operator, weight or conversion once. This module knows how often each is paid for. A *position* is
+a place on the pipeline's axis, so it stands for the devices that hold the same stages.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from colo.pipeline.timetable import Timetable
-from colo.planner.cost.pricing import Cost, Resharding, Transfer
-from colo.planner.search.space import Choice, Edge, Node, OperatorNode, Space
-from colo.tensor.spec import Layout
+from colo.planner.cost.prices import Cost, PricedStrategy, PricedWeight, Resharding
+from colo.planner.search.edges import Edge, layout_at
+from colo.planner.search.nodes import Choice, Choices, Node, OperatorNode
+from colo.planner.search.space import Space
 
-Choices = Mapping[Node, Choice]
-
-
-@dataclass(frozen=True)
-class StageEstimate:
-    modules: list[str]
-    forward_s: float
-    backward_s: float
-    memory_bytes: float  # of the device that holds it
+MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "workspace")
 
 
-@dataclass(frozen=True)
-class Estimate:
-    step_s: float
-    memory: dict[str, float]  # bytes by kind, on the fullest device at its fullest
-    traffic: dict[tuple[int, str], tuple[float, float]]  # bytes and seconds of a step, by axis and collective
-    stages: list[StageEstimate]
-    bubble: float
+class MemoryPeak(NamedTuple):
+    """A moment at which a device may be fullest.
 
-    @property
-    def memory_bytes(self) -> float:
-        return sum(self.memory.values())
+    There are two. When backward starts, a device holds all activations. When it ends, it holds all gradients.
+    """
+
+    position: int
+    after_backward: bool
 
 
-def end_layout(end: Any, choices: Choices, reading: bool) -> Layout:
-    """The layout at one end of an edge."""
-    if not isinstance(end[0], Node):
-        return end
-    node, index = end
-    return node.option(choices[node]).inputs[index] if reading else node.output(choices[node], index)
+class Workspace(NamedTuple):
+    """Temporary memory that only one of ``nodes`` needs at a time, so that only the largest need counts."""
+
+    nodes: Sequence[Node]
+    bytes_of: Callable[[Any], float]  # of a node's option
 
 
 class Accounts:
-    """How often each decision is paid for, given the timetable, each segment's stage and which are recomputed.
-
-    A device's memory has two peaks. When backward starts it holds all activations; when it ends, all gradients.
-    """
+    """The time and memory of any choices, given the schedule, each segment's stage and the segments to recompute."""
 
     def __init__(self, space: Space, timetable: Timetable, stages: Sequence[int], recomputed: frozenset[int]) -> None:
-        self.space, self.timetable, self.stages, self.recomputed = space, timetable, stages, recomputed
-        self._positions, self._count = len(timetable.rows), timetable.micro_batches
-        self.peaks = [(position, late) for position in range(self._positions) for late in (False, True)]
-        self._in_flight = [timetable.in_flight(position) for position in range(self._positions)]
-        self._held = [self._holdings(position) for position in range(self._positions)]
+        self.space = space
+        self.timetable = timetable
+        self.stages = stages
+        self.recomputed = recomputed
+        self.positions = len(timetable.rows)
+        self.micro_batches = timetable.micro_batches
 
-    def seconds(self, cost: Cost, segments: Sequence[int]) -> float:
-        """Time that all stages together spend on something that occurs once in each of these segments."""
-        again = sum(segment in self.recomputed for segment in segments)
-        return self._count * (
-            (cost.forward_s + cost.backward_s) * len(segments) + cost.forward_s * again
-        ) + cost.step_s * len(segments)
+        # Each of these lists has an item for each position.
+        self._in_flight = [timetable.in_flight(position) for position in range(self.positions)]
+        self._copies = [self._count_copies(position) for position in range(self.positions)]
+        self._checkpoints = [self._count_checkpoints(position) for position in range(self.positions)]
+
+        self.peaks: list[MemoryPeak] = []
+        for position in range(self.positions):
+            self.peaks.append(MemoryPeak(position, after_backward=False))
+            self.peaks.append(MemoryPeak(position, after_backward=True))
+
+    def position_of(self, segment: int) -> int:
+        return self.stages[segment] % self.positions
+
+    # Time
+
+    def total_seconds(self, choices: Choices) -> float:
+        """What the solver minimises: the work of all stages together, in one step."""
+        return sum(self.seconds(cost, segments) for cost, segments in self.costs(choices))
 
     def node_seconds(self, node: Node, choice: Choice) -> float:
-        return self.seconds(node.option(choice), [places[0] for places in node.segments])
+        return self.seconds(node.option(choice), node.first_segments)
 
-    def node_bytes(self, node: Node, choice: Choice, peak: tuple[int, bool]) -> dict[str, float]:
-        option, (position, late) = node.option(choice), peak
-        copies, outputs = self._held[position][0][node], self._held[position][1][node]
-        if isinstance(node, OperatorNode):
-            return (
-                {}
-                if late
-                else {"activations": copies * option.forward_memory.activation + outputs * option.output_bytes}
-            )
-        gradients = option.gradient_bytes if late else option.unreduced_bytes * (self._count > 1)
-        return {
-            "weights": copies * (option.weight_bytes + option.kept_bytes * (not late)),
-            "optimizer": copies * option.optimizer_bytes,
-            "gradients": copies * gradients,
-        }
+    def seconds(self, cost: Cost, segments: Sequence[int]) -> float:
+        """The time that a step spends on something that occurs once in each of these segments."""
+        passes_s = (cost.forward_s + cost.backward_s) * len(segments)
+        recomputing_s = cost.forward_s * self.count_recomputed(segments)
+        return self.micro_batches * (passes_s + recomputing_s) + cost.step_s * len(segments)
 
-    def edge_copies(self, edge: Edge, peak: tuple[int, bool]) -> int:
-        """How many converted copies of a weight wait for backward."""
-        position, late = peak
-        if late or not edge.is_weight:
-            return 0
-        return sum(self._in_flight[position].get(self.stages[segment], 0) for segment in edge.segments)
+    def count_recomputed(self, segments: Sequence[int]) -> int:
+        return sum(segment in self.recomputed for segment in segments)
 
-    def workspaces(self, peak: tuple[int, bool]) -> list[tuple[list[Any], Callable[[Any], float]]]:
-        """Sets of nodes of which only one at a time needs its temporary memory, and how much an option needs."""
-        position, late = peak
-        space = self.space
-        operators, weights = (
-            [n for n in nodes if any(self._position(s) == position for places in n.segments for s in places)]
-            for nodes in (space.operators, space.weights)
-        )
-        if late:
-            return [(weights, lambda option: option.reducing_bytes)]
-        return [
-            (operators, lambda option: option.backward_memory.activation + option.backward_memory.input_gradient),
-            (weights, lambda option: option.gathered_bytes),
-        ]
+    def costs(self, choices: Choices) -> Iterator[tuple[Cost, Sequence[int]]]:
+        """The price of every operator, weight and conversion, with the segments in which it is paid."""
+        for node in self.space.nodes:
+            yield node.option(choices[node]), node.first_segments
+        for edge in self.space.edges:
+            for cost in self._reshardings(edge, choices):
+                yield cost, edge.segments
 
-    def memory(self, choices: Choices, peak: tuple[int, bool]) -> dict[str, float]:
-        total = dict.fromkeys(("weights", "gradients", "optimizer", "activations", "workspace"), 0.0)
+    def segment_seconds(self, choices: Choices) -> tuple[list[float], list[float]]:
+        """Each segment's forward time, and each segment's backward time, for one micro-batch."""
+        forward_s = [0.0] * len(self.stages)
+        backward_s = [0.0] * len(self.stages)
+        for cost, segments in self.costs(choices):
+            for segment in segments:
+                forward_s[segment] += cost.forward_s
+                if segment in self.recomputed:
+                    backward_s[segment] += cost.backward_s + cost.forward_s
+                else:
+                    backward_s[segment] += cost.backward_s
+        return forward_s, backward_s
+
+    def _reshardings(self, edge: Edge, choices: Choices) -> Iterator[Resharding]:
+        """Readers that want the same layout share one conversion."""
+        source = layout_at(edge.source, choices)
+        for target in dict.fromkeys(layout_at(reader, choices) for reader in edge.readers):
+            yield self.space.pricing.resharding(edge.value, source, target)
+
+    # Memory
+
+    def peak_bytes(self, choices: Choices) -> float:
+        """What the budget limits: the memory of the fullest device, at its fullest."""
+        return max(sum(self.memory(choices, peak).values()) for peak in self.peaks)
+
+    def memory(self, choices: Choices, peak: MemoryPeak) -> dict[str, float]:
+        """One device's bytes at a peak, by kind."""
+        total = dict.fromkeys(MEMORY_KINDS, 0.0)
         for node in self.space.nodes:
             for kind, size in self.node_bytes(node, choices[node], peak).items():
                 total[kind] += size
         for edge in self.space.edges:
             if copies := self.edge_copies(edge, peak):
                 total["activations"] += copies * sum(cost.copy_bytes for cost in self._reshardings(edge, choices))
-        for nodes, need in self.workspaces(peak):
-            total["workspace"] += max((need(node.option(choices[node])) for node in nodes), default=0.0)
+        for workspace in self.workspaces(peak):
+            needs = [workspace.bytes_of(node.option(choices[node])) for node in workspace.nodes]
+            total["workspace"] += max(needs, default=0.0)
         return total
 
-    def peak_bytes(self, choices: Choices) -> float:
-        return max(sum(self.memory(choices, peak).values()) for peak in self.peaks)
+    def node_bytes(self, node: Node, choice: Choice, peak: MemoryPeak) -> dict[str, float]:
+        """The lasting memory of all of a node's members on one device, by kind."""
+        option = node.option(choice)
+        copies = self._copies[peak.position][node]
+        if isinstance(node, OperatorNode):
+            if peak.after_backward:
+                return {}
+            checkpoints = self._checkpoints[peak.position][node]
+            return {"activations": copies * option.forward_memory.activation + checkpoints * option.output_bytes}
 
-    def total_seconds(self, choices: Choices) -> float:
-        """What the solver minimises: the work of all stages together."""
-        return sum(self.seconds(cost, segments) for cost, segments in self.costs(choices))
+        if peak.after_backward:
+            weight_bytes = option.weight_bytes
+            gradient_bytes = option.gradient_bytes
+        else:
+            weight_bytes = option.weight_bytes + option.kept_bytes
+            # Only an earlier micro-batch can have left a gradient by now.
+            gradient_bytes = option.unreduced_bytes if self.micro_batches > 1 else 0
+        return {
+            "weights": copies * weight_bytes,
+            "optimizer": copies * option.optimizer_bytes,
+            "gradients": copies * gradient_bytes,
+        }
 
-    def costs(self, choices: Choices) -> Iterator[tuple[Cost, Sequence[int]]]:
-        for node in self.space.nodes:
-            yield node.option(choices[node]), [places[0] for places in node.segments]
-        for edge in self.space.edges:
-            for cost in self._reshardings(edge, choices):
-                yield cost, edge.segments
+    def edge_copies(self, edge: Edge, peak: MemoryPeak) -> int:
+        """How many converted copies of a weight wait for backward."""
+        if peak.after_backward or not edge.is_weight:
+            return 0
+        return sum(self._micro_batches_held(segment, peak.position) for segment in edge.segments)
 
-    def segment_seconds(self, choices: Choices) -> list[tuple[float, float]]:
-        """Each segment's forward and backward time for one micro-batch."""
-        times = [[0.0, 0.0] for _ in self.stages]
-        for cost, segments in self.costs(choices):
-            for segment in segments:
-                times[segment][0] += cost.forward_s
-                times[segment][1] += cost.backward_s + cost.forward_s * (segment in self.recomputed)
-        return [(forward, backward) for forward, backward in times]
+    def workspaces(self, peak: MemoryPeak) -> list[Workspace]:
+        weights = [node for node in self.space.weights if self._is_at(node, peak.position)]
+        if peak.after_backward:
+            return [Workspace(weights, _reducing_bytes)]
+        operators = [node for node in self.space.operators if self._is_at(node, peak.position)]
+        return [Workspace(operators, _backward_bytes), Workspace(weights, _gathered_bytes)]
 
-    def estimate(self, choices: Choices) -> Estimate:
-        count, times = self.timetable.stages, self.segment_seconds(choices)
-        members = [[n for n, stage in enumerate(self.stages) if stage == index] for index in range(count)]
-        forward, backward = ([sum(times[n][side] for n in numbers) for numbers in members] for side in (0, 1))
-        once = [0.0] * self._positions
-        traffic: dict[tuple[int, str], tuple[float, float]] = {}
+    def _is_at(self, node: Node, position: int) -> bool:
+        return any(self._any_at(segments, position) for segments in node.segments)
 
-        def note(transfer: Transfer, times: float) -> None:
-            size, seconds = traffic.get((transfer.axis, transfer.move), (0.0, 0.0))
-            traffic[transfer.axis, transfer.move] = (
-                size + transfer.size_bytes * times,
-                seconds + transfer.seconds * times,
-            )
+    def _any_at(self, segments: Sequence[int], position: int) -> bool:
+        return position in map(self.position_of, segments)
 
-        for cost, segments in self.costs(choices):
-            for segment in segments:
-                once[self._position(segment)] += cost.step_s
-            again = sum(segment in self.recomputed for segment in segments)
-            for transfer in cost.transfers:
-                note(transfer, self._count * (len(segments) + again * (not transfer.backward)) / self._positions)
-            for transfer in cost.step_transfers:
-                note(transfer, len(segments) / self._positions)
-        memories = {peak: self.memory(choices, peak) for peak in self.peaks}
-        fullest = [max(sum(memories[p, late].values()) for late in (False, True)) for p in range(self._positions)]
-        passes_s = self.timetable.duration(forward, backward)
-        stages = [
-            StageEstimate(
-                [self.space.segments[n].name for n in numbers if self.space.segments[n].has_weights],
-                forward[index],
-                backward[index],
-                fullest[index % self._positions],
-            )
-            for index, numbers in enumerate(members)
-        ]
-        bubble = 1 - self._count * sum(forward + backward) / (self._positions * passes_s)
-        memory = max(memories.values(), key=lambda kinds: sum(kinds.values()))
-        return Estimate(passes_s + max(once), memory, dict(sorted(traffic.items())), stages, max(bubble, 0.0))
+    def _micro_batches_held(self, segment: int, position: int) -> int:
+        """How many micro-batches of a segment wait for backward at once. Of another position's segment, none do."""
+        return self._in_flight[position].get(self.stages[segment], 0)
 
-    def _reshardings(self, edge: Edge, choices: Choices) -> Iterator[Resharding]:
-        source = end_layout(edge.source, choices, reading=False)
-        for target in dict.fromkeys(end_layout(reader, choices, reading=True) for reader in edge.readers):
-            yield self.space.pricing.resharding(edge.value, source, target)
+    def _recomputed_at(self, position: int) -> list[int]:
+        return [segment for segment in sorted(self.recomputed) if self.position_of(segment) == position]
 
-    def _position(self, segment: int) -> int:
-        return self.stages[segment] % self._positions
-
-    def _holdings(self, position: int) -> tuple[Counter[Node], Counter[Node]]:
-        """How many copies of each node's lasting memory, and of its output, one device holds at most."""
-        space, in_flight = self.space, self._in_flight[position]
+    def _count_copies(self, position: int) -> Counter[Node]:
+        """How many copies of an operator's saved activations, or of a weight's state, one device holds at most."""
+        # Recomputed blocks have their activations one at a time, so only the longest counts.
+        longest = max(
+            self._recomputed_at(position), key=lambda number: len(self.space.segments[number].operators), default=None
+        )
         copies: Counter[Node] = Counter()
-        outputs: Counter[Node] = Counter()
-        mine = [number for number in sorted(self.recomputed) if self._position(number) == position]
-        # A recomputed block keeps its inputs, and one at a time has all its activations again.
-        replayed = max(mine, key=lambda number: len(space.segments[number].operators), default=None)
-        boundaries = {v: n for n in mine for v in space.segments[n].inputs if v.producer and v.varies}
-        for value, number in boundaries.items():
-            outputs[space.node_of[value.producer]] += in_flight.get(self.stages[number], 0)
-        for node in space.operators:
-            for (number,) in node.segments:
-                copies[node] += (
-                    number == replayed if number in self.recomputed else in_flight.get(self.stages[number], 0)
-                )
-        for weight in space.weights:
-            copies[weight] = sum(
-                any(self._position(number) == position for number in places) for places in weight.segments
-            )
-        return copies, outputs
+        for node in self.space.operators:
+            for (segment,) in node.segments:
+                if segment not in self.recomputed:
+                    copies[node] += self._micro_batches_held(segment, position)
+                elif segment == longest:
+                    copies[node] += 1
+        for weight in self.space.weights:
+            for segments in weight.segments:
+                if self._any_at(segments, position):
+                    copies[weight] += 1
+        return copies
+
+    def _count_checkpoints(self, position: int) -> Counter[Node]:
+        """How many of an operator's outputs one device keeps as the inputs of recomputed blocks."""
+        reader_of = {}
+        for segment in self._recomputed_at(position):
+            for value in self.space.segments[segment].inputs:
+                if value.producer and value.varies:
+                    reader_of[value] = segment
+        checkpoints: Counter[Node] = Counter()
+        for value, segment in reader_of.items():
+            checkpoints[self.space.node_of[value.producer]] += self._micro_batches_held(segment, position)
+        return checkpoints
+
+
+def _backward_bytes(option: PricedStrategy) -> float:
+    return option.backward_memory.activation + option.backward_memory.input_gradient
+
+
+def _gathered_bytes(option: PricedWeight) -> float:
+    return option.gathered_bytes
+
+
+def _reducing_bytes(option: PricedWeight) -> float:
+    return option.reducing_bytes

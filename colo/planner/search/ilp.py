@@ -1,175 +1,192 @@
-"""The integer linear program, solved by HiGHS.
+"""The planner's optimisation problem, as an integer linear program.
+
+Each node n, an operator or a weight, takes one option o. Each edge e, a tensor, is made in some layout s, and each of
+its readers r wants it in some layout t. Find the options that make a step shortest within the memory budget.
+
+    x[n, o]        1 if node n takes option o, else 0. These are the only integer variables
+    y[e, r, s, t]  1 if edge e is made in layout s and its reader r wants layout t
+    u[e, s, t]     1 if edge e is converted from s to t, for one reader or more
+    w[k]           the size of workspace k, which the nodes of a set use one at a time
 
     minimise    sum of time[n, o] x[n, o]  +  sum of time[e, s, t] u[e, s, t]
-    subject to  sum over o of x[n, o] = 1                           each node n takes one option o; x is 0 or 1
-                sum over t of y[e, r, s, t] = x[source of e gives s]
-                sum over s of y[e, r, s, t] = x[reader r wants t]   for each edge e and each of its readers r
-                u[e, s, t] >= y[e, r, s, t]                         readers share a conversion
-                w[k] >= sum over o of workspace[n, o] x[n, o]       for each node n of a set k
-                sum of bytes[n, o] x[n, o] + sum of bytes[e, s, t] u[e, s, t] + sum of w[k] <= budget
-                                                                    at each peak of each device
 
-y, u and w are continuous. Tying y to both ends by its row and column sums keeps the relaxation nearly integral.
+    subject to  sum over o of x[n, o] = 1                                  (1) for each node n
+                sum over t of y[e, r, s, t] = x[source of e gives s]       (2) for each edge e and reader r
+                sum over s of y[e, r, s, t] = x[reader r wants t]          (3) likewise
+                u[e, s, t] >= y[e, r, s, t]                                (4) readers share a conversion
+                w[k] >= sum over o of workspace[n, o] x[n, o]              (5) for each node n of set k
+                sum of bytes[n, o] x[n, o] + sum of bytes[e, s, t] u[e, s, t] + sum of w[k] <= budget
+                                                                           (6) at each peak of each device
+
+Tying y to both ends by its row and column sums keeps the relaxation nearly integral, so HiGHS seldom has to branch.
+To find the least memory that any plan needs, the budget becomes a variable and is minimised in place of the time.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import highspy
-import numpy
-
-from colo.planner.search.accounts import Accounts, Choices
-from colo.planner.search.space import Choice, Edge, Node
+from colo.planner.search.accounts import Accounts, MemoryPeak
+from colo.planner.search.edges import Edge, End, Port
+from colo.planner.search.highs import INFINITY, LinearProgram
+from colo.planner.search.nodes import Choice, Choices, Node
+from colo.planner.search.space import Space
 from colo.tensor.spec import Layout
 
-Options = Mapping[Node, Sequence[Choice]]
-_INFINITY = highspy.kHighsInf
+Allowed = Mapping[Node, Sequence[Choice]]  # the choices that each node may take
+
 GAP = 1e-4  # a plan within this share of the best counts as the best
+# A budget makes the problem a knapsack, whose last tenth of a percent takes most of the solver's time.
+_KNAPSACK_GAP = 20 * GAP
+_LARGE_KNAPSACK = 200  # integer variables
+# HiGHS's tolerances are absolute, so seconds and bytes are scaled to make a known solution or the budget this large.
+_SCALE = 1000
 
 
-class _Model:
-    def __init__(self) -> None:
-        self.costs: list[float] = []
-        self._rows: list[tuple[float, float]] = []
-        self._starts, self._columns, self._values = [0], [], []  # type: ignore[var-annotated]
-
-    def variable(self, cost: float = 0.0) -> int:
-        self.costs.append(cost)
-        return len(self.costs) - 1
-
-    def require(self, low: float, terms: Mapping[int, float], high: float) -> None:
-        self._rows.append((low, high))
-        self._columns += terms.keys()
-        self._values += terms.values()
-        self._starts.append(len(self._columns))
-
-    def solve(self, integers: int, start: Sequence[int], seconds: float, gap: float) -> tuple[Any, bool]:
-        """The first ``integers`` variables are integer; ``start`` lists those that are 1 in a known solution."""
-        lp, count = highspy.HighsLp(), len(self.costs)
-        lp.num_col_, lp.num_row_, lp.col_cost_ = count, len(self._rows), numpy.array(self.costs)
-        lp.col_lower_, lp.col_upper_ = numpy.zeros(count), numpy.full(count, _INFINITY)
-        lp.row_lower_, lp.row_upper_ = numpy.array(self._rows).T.copy()
-        lp.a_matrix_.format_ = highspy.MatrixFormat.kRowwise
-        lp.a_matrix_.start_, lp.a_matrix_.index_, lp.a_matrix_.value_ = self._starts, self._columns, self._values
-        kinds = highspy.HighsVarType
-        lp.integrality_ = [kinds.kInteger] * integers + [kinds.kContinuous] * (count - integers)
-        highs = highspy.Highs()
-        for option, value in {"output_flag": False, "threads": 1, "time_limit": seconds, "mip_rel_gap": gap}.items():
-            highs.setOptionValue(option, value)  # type: ignore[call-overload]
-        highs.passModel(lp)
-        known = numpy.zeros(integers)
-        known[list(start)] = 1
-        highs.setSolution(integers, numpy.arange(integers, dtype=numpy.int32), known)
-        highs.run()
-        solution = highs.getSolution()
-        found = highs.getInfo().primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
-        return (solution.col_value if found else None), highs.getModelStatus() == highspy.HighsModelStatus.kOptimal
-
-
-def solve(
-    accounts: Accounts,
-    options: Options,
-    start: Choices,
-    budget: float | None,
-    seconds: float,
-    least_memory: bool = False,
+def fastest(
+    accounts: Accounts, allowed: Allowed, start: Choices, budget: float | None, seconds: float
 ) -> tuple[Choices, bool]:
-    """The best of ``options``, which include ``start``, and whether HiGHS proved it so. ``start`` must fit."""
-    model = _Model()
-    # HiGHS's tolerances are absolute, so both units are scaled to the known solution.
-    time_scale = 0.0 if least_memory else 1000 / accounts.total_seconds(start)
-    picks = {
-        node: {choice: model.variable(time_scale * accounts.node_seconds(node, choice)) for choice in choices}
-        for node, choices in options.items()
-    }
-    integers = len(model.costs)
-    for variables in picks.values():
-        model.require(1, dict.fromkeys(variables.values(), 1), 1)
-    edges = (edge for edge in accounts.space.edges if edge.is_weight or not least_memory)
-    copies = {edge: _add_edge(model, accounts, edge, picks, time_scale) for edge in edges}
-    if least_memory:
-        _add_memory(model, accounts, picks, copies, 1000 / accounts.peak_bytes(start), model.variable(1.0), 0.0)
-    elif budget is not None:
-        _add_memory(model, accounts, picks, copies, 1000 / budget, None, 1000 * (1 - 1e-8))
-    # The last tenth of a percent of a knapsack takes most of its time.
-    gap = GAP if budget is None or integers < 200 else 20 * GAP
-    values, proven = model.solve(
-        integers, [picks[node][choice] for node, choice in start.items()], max(seconds, 0.01), gap
-    )
-    if values is None:
-        return start, False
-    return {node: max(found, key=lambda choice: values[found[choice]]) for node, found in picks.items()}, proven
+    """The fastest choices within ``budget`` bytes, and whether HiGHS proved them so before ``seconds`` were up.
+
+    ``start`` must be among the allowed choices, and must fit.
+    """
+    problem = _Formulation(accounts, allowed, time_scale=_SCALE / accounts.total_seconds(start))
+    for edge in accounts.space.edges:
+        problem.add_edge(edge)
+    gap = GAP
+    if budget is not None:
+        problem.limit_memory(budget)
+        if problem.program.integers >= _LARGE_KNAPSACK:
+            gap = _KNAPSACK_GAP
+    return problem.solve(start, seconds, gap)
 
 
-def size_of(accounts: Accounts, options: Options) -> int:
-    """About how many variables the program has."""
-
-    def count(end: Any) -> int:
-        return len(options[end[0]]) if isinstance(end[0], Node) else 1
-
-    return sum(count(edge.source) * count(reader) for edge in accounts.space.edges for reader in edge.readers)
-
-
-def _by_layout(end: Any, picks: Mapping[Node, Mapping[Choice, int]], reading: bool) -> dict[Layout, list[int]]:
-    if not isinstance(end[0], Node):
-        return {end: []}
-    (node, index), groups = end, defaultdict(list)
-    for choice, variable in picks[node].items():
-        groups[node.option(choice).inputs[index] if reading else node.output(choice, index)].append(variable)
-    return groups
+def smallest(accounts: Accounts, allowed: Allowed, start: Choices, seconds: float) -> tuple[Choices, bool]:
+    """The choices that need the least memory, however slow, and whether HiGHS proved them so."""
+    problem = _Formulation(accounts, allowed, time_scale=0.0)
+    for edge in accounts.space.edges:
+        if edge.is_weight:  # no other conversion leaves a copy behind
+            problem.add_edge(edge)
+    problem.minimise_memory(known_bytes=accounts.peak_bytes(start))
+    return problem.solve(start, seconds, GAP)
 
 
-def _add_edge(
-    model: _Model, accounts: Accounts, edge: Edge, picks: Mapping[Node, Mapping[Choice, int]], scale: float
-) -> dict[int, float]:
-    """Returns the bytes that each of the edge's variables copies."""
-    copied = {}
-    sources, shared = _by_layout(edge.source, picks, reading=False), len(edge.readers) > 1
-    paid: dict[tuple[Layout, Layout], int] = {}
-    for reader in edge.readers:
-        targets, flows = _by_layout(reader, picks, reading=True), {}
-        for pair in ((source, target) for source in sources for target in targets):
-            resharding = accounts.space.pricing.resharding(edge.value, *pair)
-            cost = scale * accounts.seconds(resharding, edge.segments)
-            flows[pair] = model.variable(0.0 if shared else cost)
-            if shared and (cost or resharding.copy_bytes):
-                paid[pair] = paid[pair] if pair in paid else model.variable(cost)
-                model.require(0, {paid[pair]: 1, flows[pair]: -1}, _INFINITY)
-            if resharding.copy_bytes:
-                copied[paid.get(pair, flows[pair])] = resharding.copy_bytes
-        for side, groups in enumerate((sources, targets)):
-            for layout, variables in groups.items():
-                terms = {flow: 1 for pair, flow in flows.items() if pair[side] == layout} | dict.fromkeys(variables, -1)
-                model.require(int(not variables), terms, int(not variables))
-    return copied
+def joint_size(space: Space) -> int:
+    """About how many variables y there would be, if all axes were solved at once."""
+    size = 0
+    for edge in space.edges:
+        for reader in edge.readers:
+            size += _combinations(edge.source) * _combinations(reader)
+    return size
 
 
-def _add_memory(
-    model: _Model,
-    accounts: Accounts,
-    picks: Mapping[Node, Mapping[Choice, int]],
-    copies: Mapping[Edge, Mapping[int, float]],
-    scale: float,
-    slack: int | None,
-    limit: float,
-) -> None:
-    for peak in accounts.peaks:
-        terms = {
-            variable: scale * size
-            for node, variables in picks.items()
-            for choice, variable in variables.items()
-            if (size := sum(accounts.node_bytes(node, choice, peak).values()))
-        }
-        for edge, sizes in copies.items():
-            if count := accounts.edge_copies(edge, peak):
-                terms |= {variable: scale * count * size for variable, size in sizes.items()}
-        for nodes, need in accounts.workspaces(peak):
-            largest = model.variable()
-            terms[largest] = 1
-            for node in nodes:
-                needs = {variable: -scale * need(node.option(choice)) for choice, variable in picks[node].items()}
-                model.require(0, {largest: 1, **needs}, _INFINITY)
-        model.require(-_INFINITY, terms | ({} if slack is None else {slack: -1}), limit)
+def _combinations(end: End) -> int:
+    return end.node.combinations if isinstance(end, Port) else 1
+
+
+class _Formulation:
+    """The program above, under construction. Numbers in brackets are those of its constraints."""
+
+    def __init__(self, accounts: Accounts, allowed: Allowed, time_scale: float) -> None:
+        self.program = LinearProgram()
+        self._accounts = accounts
+        self._time_scale = time_scale
+        self._x: dict[Node, dict[Choice, int]] = {}
+        self._copy_bytes: dict[Edge, dict[int, float]] = {}  # bytes[e, s, t], by the variable u[e, s, t]
+
+        for node, choices in allowed.items():
+            self._x[node] = {}
+            for choice in choices:
+                self._x[node][choice] = self.program.integer(time_scale * accounts.node_seconds(node, choice))
+            self.program.require(1, dict.fromkeys(self._x[node].values(), 1), 1)  # (1)
+
+    def add_edge(self, edge: Edge) -> None:
+        """The variables y and u of one edge, with constraints (2) to (4). With one reader, y serves as u."""
+        program = self.program
+        copy_bytes = self._copy_bytes.setdefault(edge, {})
+        sources = self._x_by_layout(edge.source)
+        u: dict[tuple[Layout, Layout], int] = {}
+        for reader in edge.readers:
+            targets = self._x_by_layout(reader)
+            y_from: dict[Layout, list[int]] = defaultdict(list)
+            y_to: dict[Layout, list[int]] = defaultdict(list)
+            for source, target in itertools.product(sources, targets):
+                resharding = self._accounts.space.pricing.resharding(edge.value, source, target)
+                cost = self._time_scale * self._accounts.seconds(resharding, edge.segments)
+                if len(edge.readers) == 1:
+                    y = u[source, target] = program.continuous(cost)
+                else:
+                    y = program.continuous()
+                    if cost or resharding.copy_bytes:
+                        if (source, target) not in u:
+                            u[source, target] = program.continuous(cost)
+                        program.require(0, {u[source, target]: 1, y: -1}, INFINITY)  # (4)
+                if resharding.copy_bytes:
+                    copy_bytes[u[source, target]] = resharding.copy_bytes
+                y_from[source].append(y)
+                y_to[target].append(y)
+            for source, xs in sources.items():
+                self._tie(y_from[source], xs)  # (2)
+            for target, xs in targets.items():
+                self._tie(y_to[target], xs)  # (3)
+
+    def limit_memory(self, budget: float) -> None:
+        for peak in self._accounts.peaks:
+            terms = self._memory_terms(peak, _SCALE / budget)
+            # A hair under, so that rounding does not let a solution past the budget.
+            self.program.require(-INFINITY, terms, _SCALE * (1 - 1e-8))  # (6)
+
+    def minimise_memory(self, known_bytes: float) -> None:
+        budget = self.program.continuous(cost=1.0)
+        for peak in self._accounts.peaks:
+            terms = self._memory_terms(peak, _SCALE / known_bytes)
+            self.program.require(-INFINITY, {**terms, budget: -1}, 0.0)  # (6)
+
+    def solve(self, start: Choices, seconds: float, gap: float) -> tuple[Choices, bool]:
+        known = [self._x[node][choice] for node, choice in start.items()]
+        values, proven = self.program.solve(known, max(seconds, 0.01), gap)
+        if values is None:
+            return start, False
+        found = {}
+        for node, xs in self._x.items():
+            # Integers come back only within a tolerance of 0 or 1.
+            found[node] = max(xs, key=lambda choice: values[xs[choice]])
+        return found, proven
+
+    def _x_by_layout(self, end: End) -> dict[Layout, list[int]]:
+        """Each layout that one end of an edge can have, and the variables x that give it. A fixed end has none."""
+        if not isinstance(end, Port):
+            return {end: []}
+        by_layout = defaultdict(list)
+        for choice, x in self._x[end.node].items():
+            by_layout[end.layout(choice)].append(x)
+        return by_layout
+
+    def _tie(self, ys: list[int], xs: list[int]) -> None:
+        """Make ``ys`` add up to what ``xs`` do, or to 1 at a fixed end."""
+        total = 0 if xs else 1
+        self.program.require(total, dict.fromkeys(ys, 1) | dict.fromkeys(xs, -1), total)
+
+    def _memory_terms(self, peak: MemoryPeak, scale: float) -> dict[int, float]:
+        """The left side of (6). Adds the variables w of this peak, with their constraints (5)."""
+        accounts = self._accounts
+        terms: dict[int, float] = {}
+        for node, xs in self._x.items():
+            for choice, x in xs.items():
+                if size := sum(accounts.node_bytes(node, choice, peak).values()):
+                    terms[x] = scale * size
+        for edge, copy_bytes in self._copy_bytes.items():
+            if copies := accounts.edge_copies(edge, peak):
+                for u, size in copy_bytes.items():
+                    terms[u] = scale * copies * size
+        for workspace in accounts.workspaces(peak):
+            w = self.program.continuous()
+            terms[w] = 1
+            for node in workspace.nodes:
+                row = {w: 1.0}
+                for choice, x in self._x[node].items():
+                    row[x] = -scale * workspace.bytes_of(node.option(choice))
+                self.program.require(0, row, INFINITY)  # (5)
+        return terms

@@ -1,7 +1,12 @@
-"""Find the fastest choices that fit, with one program where it is small and otherwise a mesh axis at a time."""
+"""Find the fastest choices that fit, for one schedule and one set of stages.
+
+`ilp` solves the problem exactly, but knows nothing of recomputation and is too slow for a large mesh. This module calls
+it as often as it takes: with and without recomputation, and for one mesh axis at a time.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import time
@@ -10,17 +15,24 @@ from dataclasses import dataclass
 
 from colo.pipeline.timetable import Timetable
 from colo.planner.search import ilp
-from colo.planner.search.accounts import Accounts, Choices
-from colo.planner.search.space import Space, WeightNode
+from colo.planner.search.accounts import Accounts
+from colo.planner.search.nodes import Choice, Choices, Gathering, Node, WeightMode, WeightNode
+from colo.planner.search.space import Space
 from colo.tensor import PARTIAL_GRAD
 
 # The options of a node multiply with each axis. Past this many edge variables, the axes are solved in turn.
-# A budget makes the program a knapsack, which is far slower at the same size.
 _JOINT_LIMIT = 20_000
+# A budget makes the program a knapsack, which is far slower at the same size.
+_JOINT_LIMIT_WITH_BUDGET = 2_000
+# What is refused as too large must not depend on the user's time limit, and that program is a small one.
+_SMALLEST_TIME_LIMIT_S = 60.0
+_REAL_GAIN = 10 * ilp.GAP  # a round that gains a smaller share than this does not call for another
 
 
 @dataclass(frozen=True)
 class Solution:
+    """A choice for every node. Its ``accounts`` know which segments are recomputed."""
+
     accounts: Accounts
     choices: Choices
     doubt: str | None = None  # why it is not proven best
@@ -35,49 +47,76 @@ class Solution:
         return self.accounts.total_seconds(self.choices)
 
 
-def data_parallel(space: Space, rest: str = "whole") -> Choices:
-    """Rows split on every axis, as far as the candidates allow, with weights resting this way."""
-    operators = {node: node.preferring(node.data_parallel_rank) for node in space.operators}
-    weights = {
-        node: node.preferring(lambda mode: (mode[1] != rest, mode[0] is not PARTIAL_GRAD)) for node in space.weights
-    }
-    return {**operators, **weights}  # type: ignore[dict-item]
+def data_parallel(space: Space, gathering: Gathering = Gathering.NEVER) -> Choices:
+    """The choices nearest to DDP, or with ``Gathering.PER_USE`` to ZeRO-3. Every search starts from one of the two."""
+
+    def mismatches(mode: WeightMode) -> tuple[bool, bool]:
+        return mode.gathering is not gathering, mode.used is not PARTIAL_GRAD
+
+    choices: dict[Node, Choice] = {}
+    for node in space.operators:
+        choices[node] = node.preferring(node.data_parallel_fit)
+    for weight in space.weights:
+        choices[weight] = weight.preferring(mismatches)
+    return choices
 
 
 class Search:
+    """``stages`` has each segment's stage. ``deadline`` is a reading of `time.monotonic`, and budgets are in bytes."""
+
     def __init__(self, space: Space, timetable: Timetable, stages: Sequence[int], deadline: float) -> None:
-        self._space, self._timetable, self._stages, self._deadline = space, timetable, stages, deadline
+        self._space = space
+        self._timetable = timetable
+        self._stages = stages
+        self._deadline = deadline
+        # The segments that can be recomputed.
         self.blocks = [number for number, segment in enumerate(space.segments) if segment.is_block]
 
     def accounts(self, recomputed: Sequence[int]) -> Accounts:
         return Accounts(self._space, self._timetable, self._stages, frozenset(recomputed))
 
     def best(self, budget: float, recomputed: Sequence[int] | None) -> Solution:
-        """The fastest solution that fits, or else the smallest. With ``recomputed`` unset, blocks are chosen too."""
+        """The fastest solution that fits, or else the smallest. With ``recomputed=None``, it picks those blocks too."""
         accounts = self.accounts(recomputed or ())
-        fastest = self._improve(accounts, data_parallel(self._space), None)
-        if fastest.peak_bytes <= budget:
-            return fastest
+        # Most models fit as they are, and the problem is far easier without a budget.
+        unlimited = self._fastest(accounts, data_parallel(self._space), budget=None)
+        if unlimited.peak_bytes <= budget:
+            return unlimited
+
         found = [self._within(accounts, budget)]
         if recomputed is None and self.blocks:
-            everything = self.accounts(self.blocks)
-            starts = [Solution(everything, solution.choices) for solution in (fastest, found[0])]
-            for solution in (*starts, self._within(everything, budget)):
-                if solution.peak_bytes <= budget:
-                    solution = self._recompute_less(solution, budget)
-                found.append(solution)
+            found += self._with_recomputation([unlimited.choices, found[0].choices], budget)
         fitting = [solution for solution in found if solution.peak_bytes <= budget]
         if not fitting:
             return min(found, key=lambda solution: solution.peak_bytes)
+
         best = min(fitting, key=lambda solution: solution.seconds)
-        doubt = "layouts and recomputation were chosen in turn" if len(found) > 1 else None
-        return Solution(best.accounts, best.choices, best.doubt or doubt, constrained=True)
+        doubt = best.doubt
+        if doubt is None and len(found) > 1:
+            doubt = "layouts and recomputation were chosen in turn"
+        return dataclasses.replace(best, doubt=doubt, constrained=True)
 
     def _within(self, accounts: Accounts, budget: float) -> Solution:
-        start = Solution(accounts, data_parallel(self._space, "streamed"))
+        """The fastest solution that fits with this recomputation, or else the smallest."""
+        # The solver needs a start that fits. ZeRO-3 usually does.
+        start = Solution(accounts, data_parallel(self._space, Gathering.PER_USE))
         if start.peak_bytes > budget:
-            start = self._improve(accounts, start.choices, None, least_memory=True)
-        return self._improve(accounts, start.choices, budget) if start.peak_bytes <= budget else start
+            start = self._smallest(accounts, start.choices)
+            if start.peak_bytes > budget:
+                return start
+        return self._fastest(accounts, start.choices, budget)
+
+    def _with_recomputation(self, earlier: Sequence[Choices], budget: float) -> list[Solution]:
+        """The earlier choices, and new ones made for recomputing every block, each recomputing no more than it must."""
+        all_blocks = self.accounts(self.blocks)
+        starts = [Solution(all_blocks, choices) for choices in earlier]
+        starts.append(self._within(all_blocks, budget))
+        solutions = []
+        for solution in starts:
+            if solution.peak_bytes <= budget:
+                solution = self._recompute_less(solution, budget)
+            solutions.append(solution)
+        return solutions
 
     def _recompute_less(self, solution: Solution, budget: float) -> Solution:
         """Spare each block, the last first, whose activations there is room for."""
@@ -88,30 +127,69 @@ class Search:
                 recomputed = fewer
         return Solution(self.accounts(recomputed), solution.choices, solution.doubt)
 
+    def _fastest(self, accounts: Accounts, start: Choices, budget: float | None) -> Solution:
+        def solve(allowed: ilp.Allowed, current: Choices) -> tuple[Choices, bool]:
+            return ilp.fastest(accounts, allowed, current, budget, seconds=self._deadline - time.monotonic())
+
+        def seconds(choices: Choices) -> float:
+            # HiGHS keeps to the budget only within its tolerance.
+            if budget is not None and accounts.peak_bytes(choices) > budget:
+                return math.inf
+            return accounts.total_seconds(choices)
+
+        joint_limit = _JOINT_LIMIT if budget is None else _JOINT_LIMIT_WITH_BUDGET
+        return self._improve(accounts, start, solve, seconds, joint_limit)
+
+    def _smallest(self, accounts: Accounts, start: Choices) -> Solution:
+        def solve(allowed: ilp.Allowed, current: Choices) -> tuple[Choices, bool]:
+            return ilp.smallest(accounts, allowed, current, _SMALLEST_TIME_LIMIT_S)
+
+        return self._improve(accounts, start, solve, accounts.peak_bytes, _JOINT_LIMIT)
+
     def _improve(
-        self, accounts: Accounts, choices: Choices, budget: float | None, least_memory: bool = False
+        self,
+        accounts: Accounts,
+        choices: Choices,
+        solve: Callable[[ilp.Allowed, Choices], tuple[Choices, bool]],
+        score_of: Callable[[Choices], float],
+        joint_limit: int,
     ) -> Solution:
-        nodes, axes = self._space.nodes, self._space.pricing.mesh.active_axes
-        counts = {node: range(math.prod(map(len, node.candidates))) for node in nodes}
-        if all(len(count) == 1 for count in counts.values()):
+        """Lower the score by coordinate descent over the mesh's axes. A small problem takes one round, for all axes."""
+        if all(node.combinations == 1 for node in self._space.nodes):
             return Solution(accounts, choices)
-        limit = _JOINT_LIMIT if budget is None else _JOINT_LIMIT // 10
-        joint = len(axes) == 1 or ilp.size_of(accounts, counts) <= limit  # type: ignore[arg-type]
-        rounds = [axes] if joint else [(axis,) for axis in reversed(axes)]
-        measure: Callable[[Choices], float] = accounts.peak_bytes if least_memory else accounts.total_seconds
-        best, settled, doubt = measure(choices), 0, None if joint else "the mesh's axes were solved in turn"
-        for free in itertools.cycle(rounds):
-            # How a weight rests on one axis limits how it can be split on another, so weights stay free on all.
-            options = {n: n.choices(choices[n], axes if isinstance(n, WeightNode) else free) for n in nodes}
-            # What is refused as too large must not depend on the clock, and that program is a small one.
-            seconds = 60.0 if least_memory else self._deadline - time.monotonic()
-            found, proven = ilp.solve(accounts, options, choices, budget, seconds, least_memory)
-            score = measure(found) if budget is None or accounts.peak_bytes(found) <= budget else math.inf
-            settled = 1 if score < best * (1 - 10 * ilp.GAP) else settled + 1
-            if score < best:
-                best, choices = score, found
+
+        axes = self._space.pricing.mesh.active_axes
+        if len(axes) == 1 or ilp.joint_size(self._space) <= joint_limit:
+            rounds = [axes]
+            doubt = None
+        else:
+            rounds = [(axis,) for axis in reversed(axes)]
+            doubt = "the mesh's axes were solved in turn"
+
+        best_score = score_of(choices)
+        settled = 0  # how many rounds in a row are known to have nothing more to gain
+        for free_axes in itertools.cycle(rounds):
+            found, proven = solve(self._allowed(choices, free_axes), choices)
+            score = score_of(found)
+            if score < best_score * (1 - _REAL_GAIN):
+                settled = 0
+            settled += 1
+            if score < best_score:
+                best_score = score
+                choices = found
             if not proven and time.monotonic() >= self._deadline:
                 return Solution(accounts, choices, "the solver reached parallel.time_limit_s")
             if settled >= len(rounds):
                 break
         return Solution(accounts, choices, doubt)
+
+    def _allowed(self, current: Choices, free_axes: Sequence[int]) -> ilp.Allowed:
+        """The choices of one round, in which operators may change only on ``free_axes``."""
+        allowed = {}
+        for node in self._space.nodes:
+            if isinstance(node, WeightNode):
+                # How a weight is stored on one axis limits how it can be split on another, so it stays free on all.
+                allowed[node] = node.choices(current[node], self._space.pricing.mesh.active_axes)
+            else:
+                allowed[node] = node.choices(current[node], free_axes)
+        return allowed

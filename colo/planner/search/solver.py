@@ -1,27 +1,33 @@
-"""From a graph and the user's settings to a `Program` and its estimate."""
+"""From a graph and the user's settings to a `Program` and its estimate. `ilp` states the problem that is solved."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from colo.pipeline.timetable import Timetable
 from colo.planner.cost.pricing import Pricing
 from colo.planner.entry import Entry
-from colo.planner.graph import ROWS, Graph
-from colo.planner.handlers import Strategy, handler_for
+from colo.planner.estimate import Estimate
+from colo.planner.graph import ROWS, Graph, Operator, Value
+from colo.planner.handlers import Strategy
 from colo.planner.handlers.base import registered
 from colo.planner.layouts import WeightLayout
 from colo.planner.program import Program
-from colo.planner.search import stages as stage_cuts
-from colo.planner.search.accounts import Estimate
+from colo.planner.search.accounts import Accounts
+from colo.planner.search.prediction import predict
+from colo.planner.search.restrictions import pin_strategies, require_tensor_parallel
 from colo.planner.search.search import Search, Solution, data_parallel
-from colo.planner.search.space import OperatorNode, Space
+from colo.planner.search.space import Space
+from colo.planner.search.stages import balance, stages_from
 from colo.planner.segments import find_segments
 from colo.tensor import Mesh, Shard
+from colo.tensor.spec import Layout
+
+TIME_LIMIT_S = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,27 +37,29 @@ class Request:
     entries: Mapping[str, Entry]
     pricing: Pricing  # at the sizes of the global batch
     timetables: Sequence[Timetable]  # one for each number of micro-batches to consider, fewest first
-    budget_bytes: float = math.inf
-    time_limit_s: float = 60.0
+    budget_bytes: float = math.inf  # of one device
+    time_limit_s: float = TIME_LIMIT_S
     replicas: bool = False  # each rank runs the whole graph on its own rows; needs all `layouts`
-    tensor_parallel: bool = False
-    exact_frozen: bool = True
-    cuts: Sequence[str] | None = None
-    recomputed: Callable[[str], bool] | None = None
-    layouts: Mapping[str, WeightLayout] = field(default_factory=dict)
+    tensor_parallel: bool = False  # split the weight matrices over the last axis, and the batch over the others
+    exact_frozen: bool = True  # whether frozen weights keep all 32 bits, where products need only 16
+    cuts: Sequence[str] | None = None  # the module that starts each stage after the first
+    recomputed: Callable[[str], bool] | None = None  # whether the block of this name is recomputed
+    layouts: Mapping[str, WeightLayout] = field(default_factory=dict)  # by weight name
     strategies: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by operator name; ignored where unknown
 
 
 @dataclass(frozen=True)
 class Solved:
+    """The solver's answer to a `Request`."""
+
     program: Program
     layouts: dict[str, WeightLayout]  # of the weights that the graph uses
     timetable: Timetable
     cuts: list[str]
     estimate: Estimate
-    doubt: str | None
-    fallbacks: list[str]
-    split_when_used: set[str]
+    doubt: str | None  # why it is not proven best
+    fallbacks: list[str]  # the operators that run replicated because they have no handler
+    split_when_used: set[str]  # the weights of which no operator needs the whole
 
 
 def solve(graph: Graph, request: Request) -> Solved:
@@ -59,95 +67,125 @@ def solve(graph: Graph, request: Request) -> Solved:
     deadline = time.monotonic() + request.time_limit_s
     best: Solved | None = None
     for timetable in request.timetables:
-        space, cuts, search = prepare_search(graph, request, timetable, deadline)
+        space = _space_for(graph, request, timetable.micro_batches)
+        cuts = _cuts_for(space, request, timetable)
+        search = Search(space, timetable, stages_from(space.segments, cuts), deadline)
         recomputed = None
         if request.recomputed:
             recomputed = [number for number in search.blocks if request.recomputed(space.segments[number].name)]
         solution = search.best(request.budget_bytes, recomputed)
-        solved = conclude(solution, cuts)
-        improved = best is None or _merit(solved, request) < _merit(best, request)
-        best = solved if improved or best is None else best
-        # More micro-batches only save memory, so stop once the budget no longer costs time.
+        solved = _conclude(solution, cuts)
+
+        if best is None or _badness(solved, request) < _badness(best, request):
+            best = solved
+        # More micro-batches only save memory. Once a plan fits, go on only while the budget costs time and they help.
         fits = best.estimate.memory_bytes <= request.budget_bytes
-        if fits and (not improved or not solution.constrained or time.monotonic() > deadline):
+        more_may_help = best is solved and solution.constrained and time.monotonic() <= deadline
+        if fits and not more_may_help:
             break
     assert best is not None
     return best
 
 
-def _merit(solved: Solved, request: Request) -> tuple[float, float]:
+def _badness(solved: Solved, request: Request) -> tuple[float, float]:
+    """A sort key. Plans that fit come first, by their time, and then the others, by their memory."""
     return max(solved.estimate.memory_bytes, request.budget_bytes), solved.estimate.step_s
 
 
-def prepare_search(
-    graph: Graph, request: Request, timetable: Timetable, deadline: float
-) -> tuple[Space, list[str], Search]:
-    segments = find_segments(graph, lambda value: (request.layouts.get(value.name), request.entries[value.name].matrix))
-    whole, mesh = request.pricing, request.pricing.mesh
-    rows = -(-whole.sizes.bindings.get(ROWS, 1) // (timetable.micro_batches * (mesh.size if request.replicas else 1)))
-    weights = dataclasses.replace(whole, sizes=whole.sizes.with_rows(rows))
-    operators = dataclasses.replace(weights, mesh=Mesh((1,) * mesh.ndim)) if request.replicas else weights
-    space = Space(graph, segments, request.entries, operators, weights, request.layouts, request.exact_frozen)
-    for node in space.operators if request.strategies else ():
-        names = next((request.strategies[op.name] for op in node.members if op.name in request.strategies), ())
-        for axis, name in enumerate(names):
-            node.restrict(axis, lambda strategy, name=name: strategy.name == name)
-    if request.tensor_parallel:
-        _require_tensor_parallel(space, request.entries)
-    cuts = list(request.cuts or ())
-    if request.cuts is None and timetable.stages > 1:
-        unstaged = Search(space, Timetable.accumulation(1), [0] * len(segments), deadline).accounts(())
-        cuts = stage_cuts.balance(segments, unstaged.segment_seconds(data_parallel(space)), timetable)
-    return space, cuts, Search(space, timetable, stage_cuts.stages_from(segments, cuts), deadline)
+def _space_for(graph: Graph, request: Request, micro_batches: int) -> Space:
+    """The search space, priced at the size of the largest micro-batch."""
 
+    def tell_apart(weight: Value) -> Hashable:
+        # Blocks whose weights are pinned to different layouts cannot share their decisions.
+        return request.layouts.get(weight.name), request.entries[weight.name].matrix
 
-def _require_tensor_parallel(space: Space, entries: Mapping[str, Entry]) -> None:
-    last = space.pricing.mesh.ndim - 1
+    mesh = request.pricing.mesh
+    sizes = request.pricing.sizes
+    parts = micro_batches * mesh.size if request.replicas else micro_batches
+    rows = math.ceil(sizes.bindings.get(ROWS, 1) / parts)
+    weight_pricing = dataclasses.replace(request.pricing, sizes=sizes.with_rows(rows))
+    operator_pricing = weight_pricing
+    if request.replicas:
+        operator_pricing = dataclasses.replace(weight_pricing, mesh=Mesh((1,) * mesh.ndim))
 
-    def splits_a_matrix(node: OperatorNode, strategy: Strategy) -> bool:
-        return any(
-            isinstance(at, Shard) and value.varies and not value.from_batch and value.ndim > 1
-            for value, at in zip(node.op.inputs, strategy.inputs, strict=True)
-            if value.kind != "weight" or entries[value.name].matrix
-        )
-
-    for node in space.operators:
-        is_product = handler_for(node.op).precision(node.op) == "bf16" and node.op.family != "colo.attention"
-        if is_product or node.op.family == "colo.embedding":
-            node.restrict(last, lambda strategy, node=node: splits_a_matrix(node, strategy))
-        for axis in range(last):
-            if any(node.data_parallel_rank(strategy) == 0 for strategy in node.candidates[axis]):
-                node.restrict(axis, lambda strategy, node=node: node.data_parallel_rank(strategy) == 0)
-            else:
-                node.restrict(axis, lambda strategy, node=node: node.data_parallel_rank(strategy) < 4)
-    for weight in space.weights:
-        if weight.entry.matrix:
-            weight.restrict(last, lambda mode: isinstance(mode[0], Shard))
-        for axis in range(last):
-            weight.restrict(axis, lambda mode: not isinstance(mode[0], Shard))
-
-
-def conclude(solution: Solution, cuts: list[str]) -> Solved:
-    accounts, choices = solution.accounts, solution.choices
-    space = accounts.space
-    program = Program(
-        space.graph,
-        list(space.segments),
-        space.pricing.mesh,
-        {op: node.picked(choices[node]) for node in space.operators for op in node.members},
-        {value.name: node.output(choices[node], 0) for node in space.weights for value in node.members},
-        list(accounts.stages),
-        frozenset(space.segments[number].name for number in accounts.recomputed),
+    segments = find_segments(graph, tell_apart)
+    space = Space(
+        graph, segments, request.entries, operator_pricing, weight_pricing, request.layouts, request.exact_frozen
     )
-    layouts = {value.name: node.option(choices[node]).layout for node in space.weights for value in node.members}
-    split = {name for name, layout in layouts.items() if any(isinstance(at, Shard) for at in layout.used)}
+    pin_strategies(space, request.strategies)
+    if request.tensor_parallel:
+        require_tensor_parallel(space, request.entries)
+    return space
+
+
+def _cuts_for(space: Space, request: Request, timetable: Timetable) -> list[str]:
+    if request.cuts is not None:
+        return list(request.cuts)
+    if timetable.stages == 1:
+        return []
+    # The search needs the stages before it can choose layouts, so they are balanced on data parallelism's times.
+    one_stage = Accounts(space, Timetable.accumulation(1), [0] * len(space.segments), recomputed=frozenset())
+    forward_s, backward_s = one_stage.segment_seconds(data_parallel(space))
+    return balance(space.segments, forward_s, backward_s, timetable)
+
+
+def _conclude(solution: Solution, cuts: list[str]) -> Solved:
+    """Spell out each node's choice for every operator and weight that shares it."""
+    accounts = solution.accounts
+    space = accounts.space
+
+    strategies: dict[Operator, tuple[Strategy, ...]] = {}
+    for node in space.operators:
+        for op in node.members:
+            strategies[op] = node.picked(solution.choices[node])
+
+    layouts: dict[str, WeightLayout] = {}
+    received_as: dict[str, Layout] = {}
+    for weight in space.weights:
+        choice = solution.choices[weight]
+        for value in weight.members:
+            layouts[value.name] = weight.option(choice).layout
+            received_as[value.name] = weight.output(choice, 0)
+
+    program = Program(
+        graph=space.graph,
+        segments=list(space.segments),
+        mesh=space.pricing.mesh,
+        strategies=strategies,
+        weight_layouts=received_as,
+        stages=list(accounts.stages),
+        recomputed=frozenset(space.segments[number].name for number in accounts.recomputed),
+    )
+    return Solved(
+        program=program,
+        layouts=layouts,
+        timetable=accounts.timetable,
+        cuts=cuts,
+        estimate=predict(accounts, solution.choices),
+        doubt=solution.doubt,
+        fallbacks=_fallbacks(program),
+        split_when_used=_split_when_used(program, layouts),
+    )
+
+
+def _fallbacks(program: Program) -> list[str]:
+    if program.mesh.size == 1:
+        return []  # nothing is split, so a missing handler costs nothing
+    found = []
+    for op in program.graph.operators:
+        if registered(op) is None:
+            found.append(f"{op.family} in {op.module or 'the model'}")
+    return list(dict.fromkeys(found))
+
+
+def _split_when_used(program: Program, layouts: Mapping[str, WeightLayout]) -> set[str]:
+    split = set()
+    for name, layout in layouts.items():
+        if any(isinstance(placement, Shard) for placement in layout.used):
+            split.add(name)
+    # A weight that arrives split may still be converted to a whole one for some reader.
     for op, strategies in program.strategies.items():
         for index, value in enumerate(op.inputs):
-            if value.kind == "weight" and not any(isinstance(s.inputs[index], Shard) for s in strategies):
+            if value.kind == "weight" and not any(isinstance(each.inputs[index], Shard) for each in strategies):
                 split.discard(value.name)
-    unknown = [op for op in space.graph.operators if registered(op) is None] if program.mesh.size > 1 else []
-    fallbacks = [f"{op.family} in {op.module or 'the model'}" for op in unknown]
-    estimate = accounts.estimate(choices)
-    return Solved(
-        program, layouts, accounts.timetable, cuts, estimate, solution.doubt, list(dict.fromkeys(fallbacks)), split
-    )
+    return split

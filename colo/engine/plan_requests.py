@@ -1,0 +1,155 @@
+"""Translate the user's settings, and a saved plan if there is one, into a `Request` for the solver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from colo.engine.setup import Setup
+from colo.parallel import DDP, Auto, TensorParallel
+from colo.parallel.strategies import Parallel
+from colo.parallel.weights.inventory import Inventory
+from colo.pipeline import batches
+from colo.pipeline.timetable import Timetable
+from colo.planner import Cluster, Pricing
+from colo.planner.graph import Sizes
+from colo.planner.layouts import WeightLayout
+from colo.planner.plan_file import Decisions
+from colo.planner.search.solver import Request
+
+# The allocator, the libraries and the collectives' buffers need the rest of a device.
+_USABLE_SHARE = 0.9
+_MOST_MICRO_BATCH_COUNTS = 8  # that the solver tries, each twice the one before
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanInputs:
+    """What a plan is made for, apart from the model's code."""
+
+    setup: Setup
+    inventory: Inventory
+    batch: Any  # an example of a global batch, or None
+    cluster: Cluster
+    optimizer_tensors: int  # of state, for each weight
+    whole_weights: bool  # whether the optimizer looks at all of a weight, which `auto` then must not split
+
+    @property
+    def budget_bytes(self) -> float:
+        """What one device may spend on tensors."""
+        return 2**30 * (self.setup.parallel.memory_gb or self.cluster.memory_gb * _USABLE_SHARE)
+
+    @property
+    def exact_frozen(self) -> bool:
+        """Whether frozen weights keep all 32 bits. Under a reparameterization such as LoRA they do not."""
+        return not self.inventory.derived
+
+    def pricing(self, sizes: Sizes | None = None) -> Pricing:
+        """Without the sizes of a batch, it can price only weights."""
+        setup = self.setup
+        # On a CPU the host's memory is the device's, so offloading to it frees nothing.
+        offloaded = setup.offload is not None and (setup.offload.name == "disk" or self.cluster.device != "cpu")
+        return Pricing(
+            mesh=setup.stage_mesh,
+            cluster=self.cluster,
+            sizes=sizes or Sizes({}),
+            precision=setup.precision,
+            optimizer_tensors=self.optimizer_tensors,
+            bucket_bytes=2**20 * setup.parallel.bucket_mb,
+            offloaded=offloaded,
+        )
+
+    def layouts_under(self, parallel: Parallel) -> dict[str, WeightLayout]:
+        """Each weight's layout where the solver does not choose it."""
+        mesh = self.setup.stage_mesh
+        return {name: parallel.layout(entry, mesh) for name, entry in self.inventory.weights.items()}
+
+
+def request_for(inputs: PlanInputs, parallel: Parallel, saved: Decisions | None, sizes: Sizes) -> Request:
+    """``parallel`` may differ from the setup's: it is a saved plan's strategy, or one to compare with.
+
+    For `ddp`, `zero` and `fsdp` the solver has no layouts to choose, and only cuts the stages and adds up the prices.
+    """
+    setup = inputs.setup
+    return Request(
+        entries=inputs.inventory.weights,
+        pricing=inputs.pricing(sizes),
+        timetables=_timetables(inputs, parallel, saved),
+        budget_bytes=inputs.budget_bytes,
+        time_limit_s=setup.parallel.time_limit_s,
+        replicas=not isinstance(parallel, Auto),
+        tensor_parallel=isinstance(parallel, TensorParallel) and not saved,
+        exact_frozen=inputs.exact_frozen,
+        cuts=_pinned_cuts(setup, saved),
+        recomputed=_pinned_recomputation(setup, parallel, saved),
+        layouts=_pinned_layouts(inputs, parallel, saved),
+        strategies=saved.strategies if saved else {},
+    )
+
+
+def _pinned_cuts(setup: Setup, saved: Decisions | None) -> Sequence[str] | None:
+    if saved:
+        return saved.cuts
+    if setup.pipeline:
+        return setup.pipeline.cuts
+    return None
+
+
+def _pinned_recomputation(setup: Setup, parallel: Parallel, saved: Decisions | None) -> Callable[[str], bool] | None:
+    """Whether a block of a given name is recomputed, or None if the solver decides."""
+    if setup.recompute:
+        return lambda name: True
+    if saved:
+        return lambda name: name in saved.recomputed
+    if isinstance(parallel, Auto):
+        return None
+    return lambda name: False
+
+
+def _pinned_layouts(inputs: PlanInputs, parallel: Parallel, saved: Decisions | None) -> dict[str, WeightLayout]:
+    """The weight layouts that the solver may not change."""
+    if saved:
+        return saved.layouts
+    if parallel.name == "auto" and inputs.whole_weights:
+        return inputs.layouts_under(DDP())
+    if isinstance(parallel, Auto):
+        return {}
+    return inputs.layouts_under(parallel)
+
+
+def _timetables(inputs: PlanInputs, parallel: Parallel, saved: Decisions | None) -> list[Timetable]:
+    """One for each number of micro-batches that the solver may take."""
+    setup = inputs.setup
+    timetables = []
+    for count in _micro_batch_counts(inputs, parallel, saved):
+        if setup.pipeline:
+            timetables.append(setup.pipeline.timetable(setup.mesh.shape[0], count))
+        else:
+            timetables.append(Timetable.accumulation(count))
+    return timetables
+
+
+def _micro_batch_counts(inputs: PlanInputs, parallel: Parallel, saved: Decisions | None) -> list[int]:
+    """The number that is set. Otherwise the default, and then its doublings, each of which saves more memory."""
+    setup = inputs.setup
+    rows = batches.batch_size(inputs.batch, setup.batch_dims)
+    if setup.micro_batches:
+        return [setup.micro_batches]
+    if saved:
+        return [saved.micro_batches]
+
+    fewest = 1
+    if setup.pipeline:
+        data_ranks = setup.stage_mesh.size
+        if isinstance(setup.parallel, TensorParallel):
+            data_ranks //= setup.stage_mesh.shape[-1]
+        fewest = setup.pipeline.default_micro_batches(setup.mesh.shape[0], rows // data_ranks)
+        if fewest % setup.mesh.shape[0]:
+            return [fewest]  # an interleaved schedule may not accept its doublings
+    if not isinstance(parallel, Auto) and not setup.parallel.memory_gb:
+        return [fewest]  # there is no budget to meet
+
+    counts = [fewest]
+    while 2 * counts[-1] <= rows and len(counts) < _MOST_MICRO_BATCH_COUNTS:
+        counts.append(2 * counts[-1])
+    return counts
