@@ -185,7 +185,7 @@ class Search:
 
     def _allowed(self, current: Choices, free_axes: Sequence[int]) -> ilp.Allowed:
         """The choices of one round, in which operators may change only on ``free_axes``."""
-        allowed = {}
+        allowed: dict[Node, list[Choice]] = {}
         for node in self._space.nodes:
             if isinstance(node, WeightNode):
                 # How a weight is stored on one axis limits how it can be split on another, so it stays free on all.
