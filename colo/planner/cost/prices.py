@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from colo.planner.layouts import WeightLayout
-from colo.tensor.conversion import Move
+from colo.tensor.moves import Move
 from colo.tensor.spec import Layout
 
 
