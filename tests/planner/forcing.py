@@ -12,7 +12,7 @@ from colo.planner.search.search import Search, Solution
 
 @contextlib.contextmanager
 def forced(choose):
-    """``choose(node)`` picks each decision's option."""
+    """Replace the search by ``choose(node)``, which gives the index of a candidate for each mesh axis."""
 
     def best(search, budget, recomputed):
         accounts = search.accounts(recomputed or ())
@@ -23,6 +23,7 @@ def forced(choose):
 
 
 def at_random(seed, allowed=lambda node, choice: True):
+    """Give each node a random choice that is possible and ``allowed``."""
     generator = random.Random(seed)
 
     def choose(node):
@@ -59,13 +60,17 @@ def recorded(mesh):
 
         def call(group, *args, **kwargs):
             here = mesh.coordinates()
-            axes = [a for a in mesh.active_axes if any(mesh.coordinates(rank)[a] != here[a] for rank in group.ranks)]
+            axes = []  # that the group spans
+            for axis in mesh.active_axes:
+                if any(mesh.coordinates(rank)[axis] != here[axis] for rank in group.ranks):
+                    axes.append(axis)
             size = size_of(*args, *kwargs.values())
             if args and isinstance(args[0], list) and args[0][0].dtype.itemsize == 8 and args[0][0].is_floating_point():
                 axes = []  # the engine's own sum of the loss and the gradient norm
             for axis in reversed(axes):
                 totals[axis, move] += size
-                size /= 1 if move == "all-reduce" else mesh.shape[axis]
+                if move != "all-reduce":
+                    size /= mesh.shape[axis]  # the planner takes the axes one at a time, each on a smaller shard
             return real(group, *args, **kwargs)
 
         return mock.patch.object(Group, method, call)
