@@ -281,3 +281,25 @@ def make_subclass(kind: type, data: torch.Tensor, requires_grad: bool) -> Any:
 def norm_of_each(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Many 2-norms in one launch."""
     return list(torch._foreach_norm(list(tensors)))
+
+
+def buffer_is_saved(module: torch.nn.Module, name: str) -> bool:
+    """Whether the buffer is persistent, and so belongs in a state dict."""
+    return name not in module._non_persistent_buffers_set
+
+
+def returns_a_list(function: Any) -> bool:
+    """Whether this is an aten operator that gives a list of tensors, even where the list holds only one."""
+    returns = getattr(getattr(function, "_schema", None), "returns", None)
+    return bool(returns and str(returns[0].type).startswith("List"))
+
+
+def accumulated_leaf(node: Any) -> torch.Tensor | None:
+    """The tensor whose `.grad` this autograd node fills, if it is such a node."""
+    return getattr(node, "variable", None)
+
+
+def pytree_node(container: Any) -> Any:
+    """The ``flatten_fn`` and ``unflatten_fn`` that are registered for the container's type, or None."""
+    pytree = torch.utils._pytree
+    return pytree.SUPPORTED_NODES.get(pytree._get_node_type(container))

@@ -21,7 +21,7 @@ from colo.parallel.lowering.stages import LoweredStage, Lowering
 from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
 from colo.pipeline.micro_batches import BatchSplit, GlobalBatch
-from colo.pipeline.runner import Stage, upload
+from colo.pipeline.runner import BoundaryTensor, Stage, upload
 from colo.pipeline.timetable import Timetable
 from colo.planner import Plan, plan_file
 from colo.planner.capture import rewrites
@@ -61,7 +61,7 @@ class _Stage:
     def __call__(self, batch: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
         return self.lowered(upload(batch, self.device), received, seed)
 
-    def border(self, outgoing: bool) -> list[tuple[tuple[int, ...], torch.dtype, bool]]:
+    def boundary_tensors(self, outgoing: bool) -> list[BoundaryTensor]:
         return self.lowered.outgoing if outgoing else self.lowered.incoming
 
 

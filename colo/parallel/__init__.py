@@ -1,4 +1,9 @@
-"""Strategies that spread a model over a mesh, and places for its state to rest."""
+"""Strategies that spread a model over a mesh, and the code that holds its weights while it trains.
+
+Start with `strategies` for what a user chooses between, and then `managed`, which runs every strategy but `fsdp`.
+`weights` has its parts: fetching, prefetching and the reduction of gradients. `lowering` turns a plan's graph into code
+for this rank. `blocks` and `recomputation` change how a block of an eager model runs.
+"""
 
 from colo.parallel.strategies import DDP, FSDP, Auto, TensorParallel, Zero
 from colo.parallel.weights.offload import DiskOffload, HostOffload

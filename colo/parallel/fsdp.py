@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from colo import compat
@@ -16,6 +17,7 @@ from colo.comm import groups
 from colo.comm.collectives import Group
 from colo.errors import ColoError
 from colo.parallel import blocks
+from colo.parallel.fsdp_guards import USE_ZERO, InPlaceSafe, require_same_unit, require_same_weights
 from colo.parallel.weights import changes
 from colo.parallel.weights.inventory import Inventory, install
 from colo.parallel.weights.weight import ReadShare, Weight
@@ -23,12 +25,9 @@ from colo.planner.entry import Entry
 from colo.planner.plan import Plan
 from colo.precision import Precision
 from colo.precision.stores import Memory, Store
-from colo.tensor import ShardingSpec, rebuildable
-from colo.tensor.hooks import replace_tensors, tensors_in
-from colo.tensor.modules import find_blocks, tensor_at
+from colo.tensor import Mesh, ShardingSpec, rebuildable
+from colo.tensor.modules import find_blocks, tensor_at, wrap_forward
 from colo.tensor.rebuild import rebuild_for_backward
-
-_CURE = "Use parallel=zero, which shards as much and follows any code."
 
 
 class _ShardStore(Store):
@@ -43,6 +42,11 @@ class _ShardStore(Store):
 
 
 class FullyShardedModel:
+    """A `ShardedModel` whose weights FSDP2 gathers, and whose gradients it reduces, a unit at a time.
+
+    A unit is a module that `fully_shard` is called on: each block, and then the whole model.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -52,46 +56,33 @@ class FullyShardedModel:
         precision: Precision,
         device: torch.device,
     ) -> None:
-        self._model, self._entries, self._precision, self._device = model, inventory.weights, precision, device
+        self._model = model
+        self._precision = precision
+        self._device = device
         self._ranks = Group.world()
-        mesh = plan.mesh
-        shards = mesh.shape[mesh.active_axes[-1]]
-        grid = groups.device_mesh((shards,) if shards == mesh.size else (mesh.size // shards, shards), device.type)
-        mixed = precision.dtype is not torch.float32
-        policy = MixedPrecisionPolicy(precision.dtype if mixed else None, torch.float32, cast_forward_inputs=False)
         self._units = _units(model, inventory)
+        self._unit_paths = list(self._units)
+        # The whole tensor that stands in each weight's place while its unit runs, once that has run.
+        self._gathered: dict[str, Tensor | None] = dict.fromkeys(inventory.weights)
+
         for module in model.modules():
             # FSDP2 cannot reduce a sparse gradient, and every other strategy makes it dense too.
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = False
-        specs = {name: ShardingSpec(mesh, plan.layouts[name].stored) for name in self._entries}
+        specs = {name: ShardingSpec(plan.mesh, plan.layouts[name].stored) for name in inventory.weights}
+        device_mesh = _device_mesh(plan.mesh, device)
         # A unit at a time, so that a rank never has room for more than one whole. It reads only its own shards.
-        for number, (path, entries) in enumerate(self._units.items()):
-            unit, mine = model.get_submodule(path), []
-            for entry in entries:
-                mine.append(read(entry.name, specs[entry.name]))
-                install(model, entry, nn.Parameter(torch.empty(entry.shape, device=device), entry.trainable))
-            fully_shard(unit, mesh=grid, mp_policy=policy)
-            for entry, shard in zip(entries, mine, strict=True):
-                if shard.numel():
-                    compat.local_tensor(tensor_at(model, entry.paths[0])).copy_(shard)
-            unit.register_forward_pre_hook(functools.partial(self._before_gather, number), prepend=True)
-            unit.register_forward_pre_hook(functools.partial(self._after_gather, entries))
-            blocks.wrap_forward(unit, _InPlaceSafe(unit).run)
-        self._sharded = {name: tensor_at(model, entry.paths[0]) for name, entry in self._entries.items()}
+        for number, path in enumerate(self._units):
+            self._shard_unit(path, lambda entry: read(entry.name, specs[entry.name]), device_mesh)
+            self._guard_unit(number, path)
+
         self._installed = dict(model.named_parameters(remove_duplicate=False))
-        self._gathered: dict[str, Tensor] = {}
-        self.weights = {
-            name: Weight(
-                name,
-                entry.shape,
-                specs[name],
-                entry.trainable,
-                _ShardStore(self._sharded[name]),
-                Memory(device),
-            )
-            for name, entry in self._entries.items()
-        }
+        self._parameters: dict[str, Tensor] = {}  # DTensors
+        self.weights: dict[str, Weight] = {}
+        for name, entry in inventory.weights.items():
+            self._parameters[name] = tensor_at(model, entry.paths[0])
+            store = _ShardStore(self._parameters[name])
+            self.weights[name] = Weight(name, entry.shape, specs[name], entry.trainable, store, Memory(device))
 
     def take_changes(self) -> None:
         for path in changes.replaced_weights(self._model, self._installed):
@@ -108,14 +99,17 @@ class FullyShardedModel:
         """FSDP2 casts every weight. Vectors compute in fp32, and so do matrices where bf16 products are emulated."""
         if self._precision.dtype is torch.float32:
             return
-        emulated = self._precision.is_emulated(self._device.type)
-        for path, entries in self._units.items():
-            wide = [p.removeprefix(f"{path}.") for e in entries if emulated or not e.matrix for p in e.paths]
-            blocks.substitute_weights(self._model.get_submodule(path), wide, lambda w: rebuildable(w.float(), w.float))
+        is_emulated = self._precision.is_emulated(self._device.type)
+        for unit_path, entries in self._units.items():
+            fp32_paths = []
+            for entry in entries:
+                if is_emulated or not entry.matrix:
+                    fp32_paths += [path.removeprefix(f"{unit_path}.") for path in entry.paths]
+            blocks.substitute_weights(self._model.get_submodule(unit_path), fp32_paths, _in_fp32)
 
     @contextmanager
     def running(self, training: bool, lowered: bool) -> Iterator[None]:
-        for parameter in self._sharded.values():
+        for parameter in self._parameters.values():
             parameter.grad = None
         try:
             yield
@@ -125,109 +119,91 @@ class FullyShardedModel:
         finally:
             for path in self._units:
                 self._model.get_submodule(path).reshard()  # type: ignore[operator]
-        for name, parameter in self._sharded.items():
+        for name, parameter in self._parameters.items():
             if parameter.grad is not None:
-                self.weights[name].grad, parameter.grad = compat.local_tensor(parameter.grad), None
+                self.weights[name].grad = compat.local_tensor(parameter.grad)
+                parameter.grad = None
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(self._precision.autocast(self._device.type))
-            stack.enter_context(rebuild_for_backward())
+        with self._precision.autocast(self._device.type), rebuild_for_backward():
             try:
                 yield
             except RuntimeError as error:
                 if "DTensor" not in str(error):
                     raise
                 raise ColoError(
-                    f"parallel=fsdp cannot follow a weight that is used outside its block. {_CURE}"
+                    f"parallel=fsdp cannot follow a weight that is used outside its block. {USE_ZERO}"
                 ) from error
-        self._agree_on_unit(len(self._units) - 1)
+        # A rank that has finished must still meet one that is about to run another block.
+        require_same_unit(self._ranks, len(self._units) - 1, self._unit_paths)
 
     def forwards_done(self) -> None:
-        pass
+        pass  # FSDP2 reduces after every backward pass
 
-    def backward(self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Any] | None = None) -> None:
-        self._agree_on_weights(outputs)
+    def backward(
+        self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Callable[[], None]] | None = None
+    ) -> None:
+        require_same_weights(self._ranks, self._gathered, outputs)
         # FSDP2 averages over the ranks, and the runner has already weighted each one.
         torch.autograd.backward(outputs, [grad * self._ranks.size for grad in grads])
 
-    def _after_gather(self, entries: list[Entry], unit: nn.Module, args: Any) -> None:
-        self._gathered.update({entry.name: tensor_at(self._model, entry.paths[0]) for entry in entries})
+    def _shard_unit(self, path: str, read_shard: Callable[[Entry], Tensor], device_mesh: DeviceMesh) -> None:
+        entries = self._units[path]
+        shards = []
+        for entry in entries:
+            shards.append(read_shard(entry))
+            install(self._model, entry, nn.Parameter(torch.empty(entry.shape, device=self._device), entry.trainable))
+        param_dtype = None if self._precision.dtype is torch.float32 else self._precision.dtype
+        policy = MixedPrecisionPolicy(param_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        fully_shard(self._model.get_submodule(path), mesh=device_mesh, mp_policy=policy)
+        for entry, shard in zip(entries, shards, strict=True):
+            if shard.numel():
+                compat.local_tensor(tensor_at(self._model, entry.paths[0])).copy_(shard)
+
+    def _guard_unit(self, number: int, path: str) -> None:
+        """FSDP2 gathers in a forward pre-hook of its own, so one of these goes before it and one after."""
+        unit = self._model.get_submodule(path)
+        unit.register_forward_pre_hook(functools.partial(self._before_gather, number), prepend=True)
+        unit.register_forward_pre_hook(functools.partial(self._after_gather, self._units[path]))
+        wrap_forward(unit, InPlaceSafe(unit).run)
 
     def _before_gather(self, number: int, unit: nn.Module, args: Any) -> None:
         if not compat.in_backward():
-            self._agree_on_unit(number)
+            require_same_unit(self._ranks, number, self._unit_paths)
 
-    def _agree_on_unit(self, number: int) -> None:
-        """FSDP2 hangs, or mixes blocks up, when ranks run different ones."""
-        highest, negated_lowest = self._ranks.maximum(torch.tensor([number, -number])).tolist()
-        if highest != -negated_lowest:
-            path = list(self._units)[-negated_lowest]
-            raise ColoError(f"Only some ranks' batches use {path} here, which parallel=fsdp cannot follow. {_CURE}")
-
-    def _agree_on_weights(self, outputs: list[Tensor]) -> None:
-        reached, names = _leaves(outputs), list(self._sharded)
-        used = torch.tensor([id(self._gathered.get(name)) in reached for name in names], dtype=torch.uint8)
-        if (differs := self._ranks.differs(used).nonzero()).numel():
-            name = names[int(differs[0])]
-            raise ColoError(f"Only some ranks' batches use {name}, which parallel=fsdp cannot follow. {_CURE}")
+    def _after_gather(self, entries: list[Entry], unit: nn.Module, args: Any) -> None:
+        for entry in entries:
+            self._gathered[entry.name] = tensor_at(self._model, entry.paths[0])
 
 
-class _InPlaceSafe:
-    """Lets a unit change its inputs and results in place, as it may without FSDP2.
-
-    FSDP2 hands a unit views of its inputs, which autograd forbids changing. It also hooks the unit's results to gather
-    the weights for backward, and a view loses its hook when it is changed.
-    """
-
-    def __init__(self, unit: nn.Module) -> None:
-        self._originals: list[Tensor] = []
-        self._changing: set[int] | None = None  # which inputs the unit changes. Until that is known, all are copied
-        unit.register_forward_pre_hook(self._remember, prepend=True, with_kwargs=True)
-
-    def _remember(self, unit: nn.Module, args: Any, kwargs: Any) -> None:
-        self._originals = list(tensors_in((args, kwargs)))
-
-    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        originals, self._originals = self._originals, []
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        inputs, copies = list(tensors_in((args, kwargs))), {}
-        for position, tensor in enumerate(inputs):
-            if tensor.requires_grad and (self._changing is None or position in self._changing):
-                copies[position] = tensor.clone()
-        stand_ins = {id(inputs[position]): copy for position, copy in copies.items()}
-        result = forward(*replace_tensors(args, stand_ins), **replace_tensors(kwargs, stand_ins))
-
-        changed = {position for position, copy in copies.items() if compat.version_of(copy)}
-        self._changing = changed | (self._changing or set())
-        for position in changed if originals else ():
-            originals[position].copy_(copies[position])  # the caller may read it again
-        views = [tensor for tensor in tensors_in(result) if tensor.requires_grad and compat.is_view(tensor)]
-        if views and (isinstance(result, Tensor) or type(result) in (tuple, list, dict)):
-            return replace_tensors(result, {id(view): view.clone() for view in views})
-        return result
+def _device_mesh(mesh: Mesh, device: torch.device) -> DeviceMesh:
+    """(shards,), or (replicas, shards) where other axes than the last have more than one rank."""
+    shards = mesh.shape[mesh.active_axes[-1]]
+    if shards == mesh.size:
+        return groups.device_mesh((shards,), device.type)
+    return groups.device_mesh((mesh.size // shards, shards), device.type)
 
 
 def _units(model: nn.Module, inventory: Inventory) -> dict[str, list[Entry]]:
-    """Each block that shares no weight with the outside, then the root with the rest."""
+    """By path: each block that shares no weight with the outside, then the root with the rest."""
     units: dict[str, list[Entry]] = {}
     rest = dict(inventory.weights)
-    for path in find_blocks(model):
-        inside = {e.name: [p.startswith(f"{path}.") for p in e.paths] for e in rest.values()}
-        if all(all(flags) or not any(flags) for flags in inside.values()):
-            units[path] = [rest.pop(name) for name, flags in inside.items() if any(flags)]
-    return {**units, "": list(rest.values())}
+    for block_path in find_blocks(model):
+        inside = []
+        is_tied_to_outside = False
+        for entry in rest.values():
+            paths_inside = sum(path.startswith(f"{block_path}.") for path in entry.paths)
+            if paths_inside == len(entry.paths):
+                inside.append(entry.name)
+            elif paths_inside:
+                is_tied_to_outside = True
+        if not is_tied_to_outside:
+            units[block_path] = [rest.pop(name) for name in inside]
+    units[""] = list(rest.values())
+    return units
 
 
-def _leaves(outputs: list[Tensor]) -> set[int]:
-    """The ids of the tensors that backward will give a gradient."""
-    nodes = {output.grad_fn for output in outputs}
-    frontier = list(nodes)
-    while frontier:
-        for earlier, _ in getattr(frontier.pop(), "next_functions", ()):
-            if earlier not in nodes:
-                nodes.add(earlier)
-                frontier.append(earlier)
-    return {id(node.variable) for node in nodes if hasattr(node, "variable")}  # type: ignore[union-attr]
+def _in_fp32(weight: Tensor) -> Tensor:
+    """A cast that backward makes again, so that autograd does not keep it."""
+    return rebuildable(weight.float(), weight.float)

@@ -1,12 +1,19 @@
-"""A model whose parameters are ColoParameters: the runtime of `ddp`, `zero`, offload and solved plans."""
+"""A model whose weights colo gathers and reduces itself: the runtime of `ddp`, `zero`, offload and solved plans.
+
+A gradient reaches `ManagedWeight.unreduced_grad` in one of two ways:
+
+- Where weights are sharded, offloaded or in 16 bits, or a plan's graph runs, they are fetched. The `Fetcher` gives each
+  operator its weight, and autograd hands the gradient back to it.
+- Otherwise, as under `ddp` in fp32, operators read the parameter itself. Autograd fills `.grad`, and a hook takes it.
+
+From there the `GradientReducer` sums it over the ranks into `Weight.grad`, which the optimizer reads.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -17,21 +24,26 @@ from colo.comm.collectives import Group
 from colo.comm.mesh import world_rank
 from colo.errors import ColoError
 from colo.parallel import blocks
-from colo.parallel.weights import changes
-from colo.parallel.weights.collectives import ManagedWeight, WeightCollectives, in_buckets
+from colo.parallel.weights.collectives import WeightCollectives
 from colo.parallel.weights.fetch_on_use import FetchOnUse
 from colo.parallel.weights.fetcher import Fetcher
-from colo.parallel.weights.inventory import Inventory, install
+from colo.parallel.weights.inventory import Inventory
+from colo.parallel.weights.managed_weight import ManagedWeight, group_by
+from colo.parallel.weights.parameters import ManagedParameters
 from colo.parallel.weights.weight import ReadShare, Weight
 from colo.planner.plan import Plan
 from colo.precision import Precision
 from colo.precision.stores import Memory
-from colo.tensor import ColoParameter, ShardingSpec, hooks, use_hooks
-from colo.tensor.modules import put
+from colo.tensor import hooks, use_hooks
 from colo.tensor.rebuild import rebuild_for_backward
+
+# As many linear layers as a tensor-parallel block has between two of its collectives.
+_DELAYED_WEIGHT_GRADIENTS = 4
 
 
 class ManagedModel:
+    """A `ShardedModel`. The runner calls `running` around a step, and `forward_pass` and `backward` within it."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -43,103 +55,63 @@ class ManagedModel:
         device: torch.device,
         bucket_mb: float,
     ) -> None:
-        self._model, self._precision, self._device, self._plan = model, precision, device, plan
-        self._entries = inventory.weights
-        self._parameters: dict[str, ColoParameter] = {}
-        managed: dict[str, ManagedWeight] = {}
-        position = world_rank() // plan.stage_mesh.size
-        specs = {
-            name: ShardingSpec(plan.stage_mesh, plan.layouts[name].stored)
-            for name in inventory.weights
-            if position in plan.holders(name)
-        }
-        memory.reserve(_travelling_bytes(inventory, specs, precision))
-        for name, entry in inventory.weights.items():
-            if name not in specs:
-                install(model, entry, nn.Parameter(torch.empty(entry.shape, device="meta"), entry.trainable))
-                continue
-            layout, spec = plan.layouts[name], specs[name]
-            exact = entry.trainable or not inventory.derived
-            store = precision.store(spec.local_shape(entry.shape), entry.matrix, exact, memory)
-            managed[name] = ManagedWeight(name, entry.shape, spec, entry.trainable, store, memory, layout=layout)
-            managed[name].write(read(name, spec))
-            self._parameters[name] = _parameter_for(managed[name], entry.paths)
-            install(model, entry, self._parameters[name])
-        self.weights: dict[str, Weight] = dict(managed)
-        self._managed = managed
-        self._installed = dict(model.named_parameters(remove_duplicate=False))
+        self._plan = plan
+        self._precision = precision
+        self._device = device
+        self._installed = ManagedParameters(model, inventory, plan, read, precision, memory)
+        self._managed = self._installed.weights
+        self._parameters = self._installed.parameters
+        self.weights: dict[str, Weight] = dict(self._managed)
         self._changed_in_forward: list[ManagedWeight] = []
-        eager = plan.program is None
-        self._traffic = WeightCollectives(
-            list(managed.values()), plan.stage_mesh, device, int(bucket_mb * 2**20), eager
+
+        is_eager = plan.program is None
+        self._collectives = WeightCollectives(
+            list(self._managed.values()), plan.stage_mesh, device, int(bucket_mb * 2**20), negotiate=is_eager
         )
-        by_parameter = {id(self._parameters[name]): weight for name, weight in managed.items()}
-        self.fetcher = Fetcher(self._traffic, device, precision.is_emulated(device.type))
-        # As many as a block has between two of its collectives.
-        self.fetcher.most_waiting = 4 if plan.split_when_used else 0
+        self.fetcher = Fetcher(
+            self._collectives,
+            device,
+            bf16_activations=precision.is_emulated(device.type),
+            max_delayed=_DELAYED_WEIGHT_GRADIENTS if plan.split_when_used else 0,
+        )
+        by_parameter = {id(self._parameters[name]): weight for name, weight in self._managed.items()}
         self._hook = FetchOnUse(by_parameter, self.fetcher)
-        self._calls_fetcher = False
-        gathers = any(weight.layout.gathered_axes for weight in managed.values())
-        converts = gathers or memory.offloaded or precision.dtype is not torch.float32
-        self._copies = converts or bool(inventory.derived)
-        # An eager model whose weights rest as they are used needs no hook, and so can do all that plain PyTorch can.
-        self._fetches = converts or not eager
-        for name, parameter in self._parameters.items():
-            if parameter.requires_grad and not self._fetches:
-                parameter.register_post_accumulate_grad_hook(functools.partial(self._accumulated, managed[name]))
+        self._graph_calls_fetcher = False
+
+        is_sharded = any(weight.layout.gathered_axes for weight in self._managed.values())
+        used_as_stored = not is_sharded and not memory.offloaded and precision.dtype is torch.float32
+        self._operators_see_copies = not used_as_stored or bool(inventory.derived)
+        # An eager model whose weights are used as they are stored needs no op hook, and can do all that PyTorch can.
+        self._fetches = not (is_eager and used_as_stored)
+        if not self._fetches:
+            self._hook_parameter_grads()
         if device.type != "cpu" and plan.mesh.size > 1:
-            groups.connect(plan.stage_mesh)
-            seats = range(plan.stage_mesh.size)
-            groups.make_groups(self._sharers(plan.holders(name), seat) for name in plan.layouts for seat in seats)
+            self._make_process_groups()
 
-    def take_changes(self) -> None:
-        for weight in self._managed.values():
-            weight.take_back()
-        for path, new in changes.replaced_weights(self._model, self._installed).items():
-            self._take_values(path, new)
-        self._take_assigned_data()
-
-    def show_changes(self) -> None:
-        for weight in self._managed.values():
-            if weight.loan is not None:
-                weight.loan.copy_(weight.read())
-
-    def allow_for(self, changed_weights: list[str], uses_data: bool) -> None:
-        # Where weights are fetched, `FetchOnUse` has already refused any change that it could not follow.
-        changed = (name for name, entry in self._entries.items() if set(entry.paths).intersection(changed_weights))
-        self._changed_in_forward = [self._managed[name] for name in changed]
-        if uses_data:
-            self.fetcher.distrust_versions()
+    # One step
 
     @contextmanager
     def running(self, training: bool, lowered: bool) -> Iterator[None]:
-        self._traffic.begin(training)
-        self.fetcher.begin(training)
-        self._hook.begin(gives_whole=self._plan.program is not None and not lowered)
-        with compat.subclasses_disabled():
-            self._check_parameters()
+        """Around all passes of a step. When it ends, every `Weight.grad` is reduced."""
+        self._collectives.begin_step(training)
+        self.fetcher.begin_step(training)
+        self._hook.begin_step(gives_whole=self._plan.program is not None and not lowered)
+        self._installed.begin_step(allows_gradient_hooks=not self._fetches)
         # A lowered graph needs no hook to find its weights. But the caller's own hooks must see them being used.
-        self._calls_fetcher = lowered and not hooks.any_active()
-        with use_hooks(self._hook) if self._fetches and not self._calls_fetcher else nullcontext():
+        self._graph_calls_fetcher = lowered and not hooks.any_active()
+        with ExitStack() as stack:
+            if self._fetches and not self._graph_calls_fetcher:
+                stack.enter_context(use_hooks(self._hook))
             yield
         with torch.no_grad():
-            self.fetcher.prefetcher.finish()
-            if training:
-                with compat.subclasses_disabled():
-                    self._collect_strays()
-            self._traffic.finish(training)
-            if training:
-                self._sum_across_stages()
-            self.take_changes()
-            # Each rank has changed these by its own rows. As with buffers, the first rank's count.
-            for weight in self._changed_in_forward:
-                Group.world().broadcast(weight.store.value, 0)
+            self._finish_step(training)
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._precision.autocast(self._device.type))
-            if self._copies and torch.is_grad_enabled():
+            if self._operators_see_copies and torch.is_grad_enabled():
+                # Or autograd would keep every gathered weight alive until backward.
                 stack.enter_context(rebuild_for_backward())
             self.fetcher.in_forward = True
             yield
@@ -147,101 +119,115 @@ class ManagedModel:
         self._hook.check_unchanged()
 
     def forwards_done(self) -> None:
-        self._traffic.forwards_done()
+        self._collectives.reducer.forwards_done()
 
-    def backward(self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Any] | None = None) -> None:
+    def backward(
+        self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Callable[[], None]] | None = None
+    ) -> None:
         self.fetcher.deferred = deferred
         torch.autograd.backward(outputs, grads)
-        self.fetcher.catch_up()
+        self.fetcher.run_delayed()
         self.fetcher.deferred = None
+
+    def _finish_step(self, training: bool) -> None:
+        self.fetcher.finish_step()
+        if training:
+            self._collect_stray_grads()
+        self._collectives.finish_step(training)
+        if training:
+            self._sum_across_stages()
+        self.take_changes()
+        # Each rank has changed these by its own rows. As with buffers, the first rank's values count.
+        for weight in self._changed_in_forward:
+            Group.world().broadcast(weight.store.value, 0)
+
+    # What the caller does to the weights
+
+    def take_changes(self) -> None:
+        self._installed.take_changes()
+
+    def show_changes(self) -> None:
+        for weight in self._managed.values():
+            weight.refresh_master_copy()
+
+    def allow_for(self, changed_weights: list[str], uses_data: bool) -> None:
+        # Where weights are fetched, `FetchOnUse` has already refused any change that it could not follow.
+        self._changed_in_forward = self._installed.weights_at(changed_weights)
+        if uses_data:
+            self.fetcher.distrust_versions()
+
+    # Weights for code that op hooks do not follow
 
     def give_plain_weights(self, compiled: Mapping[str, nn.Module]) -> None:
         """Hooks cannot follow a compiled block, so its weights are fetched ahead of it."""
-        for block in compiled.values() if self._fetches else ():
+        if not self._fetches:
+            return
+        for block in compiled.values():
             paths = [path for path, _ in block.named_parameters(remove_duplicate=False)]
             blocks.substitute_weights(block, paths, self._hook.fetch_ahead)
 
     def operand(self, name: str, hooked: bool = True) -> ManagedWeight | Tensor:
         """A weight for a lowered graph: itself, or its parameter where hooks are to see how it is used."""
-        return self._parameters[name] if hooked and not self._calls_fetcher else self._managed[name]
+        if hooked and not self._graph_calls_fetcher:
+            return self._parameters[name]
+        return self._managed[name]
 
-    def _take_values(self, path: str, new: Tensor) -> None:
-        """The caller has put another tensor in the place of a frozen weight, perhaps with its whole module."""
-        entry = next(entry for entry in self._entries.values() if path in entry.paths)
-        weight = self._managed.get(entry.name)
-        is_shard = isinstance(new, ColoParameter)
-        if is_shard and weight and new.spec == weight.spec and new.full_shape == entry.shape:  # type: ignore[attr-defined]
-            weight.write(new.detach().float())
-        elif is_shard or new.shape != entry.shape or len(entry.paths) > 1:
-            raise changes.refusal_of_new_weight(path)
-        elif weight:
-            weight.write(weight.spec.shard(new.detach()).float())
-        put(self._model, path, self._installed[path])
+    # Gradients that autograd leaves in `.grad`
 
-    def _take_assigned_data(self) -> None:
-        """After ``weight.data = other`` the parameter has left the memory that the optimizer updates."""
+    def _hook_parameter_grads(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad:
+                hook = functools.partial(self._after_grad_accumulated, self._managed[name])
+                parameter.register_post_accumulate_grad_hook(hook)
+
+    def _after_grad_accumulated(self, weight: ManagedWeight, parameter: Tensor) -> None:
+        _move_grad(parameter, weight)
+        weight.pending_uses = 1  # autograd has summed all uses in this pass, so they count as one
+        self._collectives.gradient_added(weight)
+
+    def _collect_stray_grads(self) -> None:
+        """Code that hooks cannot see, such as TorchScript or a C++ extension, leaves its gradient in `.grad`."""
         with compat.subclasses_disabled():
             for name, parameter in self._parameters.items():
-                weight = self._managed[name]
-                if parameter.data_ptr() != weight.store.value.data_ptr():
-                    if parameter.shape != weight.store.value.shape:
-                        raise changes.refusal_of_new_weight(name)
-                    weight.write(parameter.detach())
-                    parameter.data = weight.store.value
-
-    def _check_parameters(self) -> None:
-        for name, parameter in self._parameters.items():
-            parameter.grad = None
-            toggled = parameter.requires_grad != self._managed[name].trainable
-            if toggled or (self._fetches and compat.has_gradient_hooks(parameter)):
-                raise ColoError(
-                    f"{name} was {'frozen or thawed' if toggled else 'given a gradient hook'} after prepare, which "
-                    "the engine would ignore. Choose what trains before prepare, or use an optimizer group."
-                )
-
-    def _accumulated(self, weight: ManagedWeight, parameter: Tensor) -> None:
-        self._take_grad(weight, parameter)
-        weight.open_uses = 1
-        self._traffic.gradient_added(weight)
-
-    def _take_grad(self, weight: ManagedWeight, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        grad, parameter.grad = parameter.grad.to_dense().float().contiguous(), None
-        weight.unreduced = grad if weight.unreduced is None else weight.unreduced.add_(grad)
-
-    def _collect_strays(self) -> None:
-        """Code that hooks cannot see, such as TorchScript or a C++ extension, leaves its gradient in `.grad`."""
-        for name, parameter in self._parameters.items():
-            if parameter.grad is not None:
+                if parameter.grad is None:
+                    continue
                 if self._managed[name].layout.gathered_axes:
                     raise ColoError(f"{name} is used by code that saw only this rank's shard of it. Use parallel=ddp.")
-                self._take_grad(self._managed[name], parameter)
+                _move_grad(parameter, self._managed[name])
 
-    def _sharers(self, holders: tuple[int, ...], seat: int) -> tuple[int, ...]:
-        return tuple(holder * self._plan.stage_mesh.size + seat for holder in holders)
+    # Weights that several stages of a pipeline hold, such as tied embeddings
 
     def _sum_across_stages(self) -> None:
-        shared = (w for w in self._managed.values() if w.trainable and len(self._plan.holders(w.name)) > 1)
-        for holders, bucket in sorted(in_buckets(shared, lambda w: self._plan.holders(w.name)), key=lambda b: b[0]):
-            self._traffic.sum_grads(bucket, Group(self._sharers(holders, world_rank() % self._plan.stage_mesh.size)))
+        plan = self._plan
+        trained = [weight for weight in self._managed.values() if weight.trainable]
+        by_holders = group_by(trained, lambda weight: plan.holders(weight.name))
+        # Sorted, since stages hold different weights and must still meet in one order.
+        for holders in sorted(by_holders):
+            if len(holders) > 1:
+                group = Group(self._ranks_across_stages(holders, world_rank() % plan.stage_mesh.size))
+                self._collectives.reducer.all_reduce(by_holders[holders], group)
+
+    def _ranks_across_stages(self, positions: tuple[int, ...], rank_in_stage: int) -> tuple[int, ...]:
+        """The ranks that have the same place in the stage's mesh at each of these positions of the pipeline."""
+        return tuple(position * self._plan.stage_mesh.size + rank_in_stage for position in positions)
+
+    def _make_process_groups(self) -> None:
+        """Collective: all ranks must make every NCCL group together, so none can wait for its first use."""
+        plan = self._plan
+        groups.connect(plan.stage_mesh)
+        rank_sets = []
+        for holders in {plan.holders(name) for name in plan.layouts}:
+            for rank_in_stage in range(plan.stage_mesh.size):
+                rank_sets.append(self._ranks_across_stages(holders, rank_in_stage))
+        groups.make_groups(rank_sets)
 
 
-def _parameter_for(weight: ManagedWeight, paths: tuple[str, ...]) -> ColoParameter:
-    arguments = weight.store.value, weight.spec, weight.shape, weight.trainable, paths
-    if weight.store.in_place:
-        return ColoParameter(*arguments)
-    parameter = changes.NarrowParameter(*arguments)
-    parameter.exact = weight.lend  # type: ignore[attr-defined]
-    return parameter
-
-
-def _travelling_bytes(inventory: Inventory, specs: Mapping[str, ShardingSpec], precision: Precision) -> list[int]:
-    """Of each weight as operators read it, and of each gradient."""
-    sizes = []
-    for name, spec in specs.items():
-        entry = inventory.weights[name]
-        count = math.prod(spec.local_shape(entry.shape))
-        sizes.append(count * (precision.dtype.itemsize if entry.matrix else 4))
-        if entry.trainable:
-            sizes.append(count * 4)
-    return sizes
+def _move_grad(parameter: Tensor, weight: ManagedWeight) -> None:
+    """Add the parameter's `.grad` to the weight's unreduced gradient, and clear it."""
+    assert parameter.grad is not None
+    grad = parameter.grad.to_dense().float().contiguous()
+    parameter.grad = None
+    if weight.unreduced_grad is None:
+        weight.unreduced_grad = grad
+    else:
+        weight.unreduced_grad.add_(grad)

@@ -1,4 +1,4 @@
-"""Run a block again in backward, so that only its inputs need be kept in between."""
+"""Activation checkpointing: run a block again in backward, so that only its inputs need be kept in between."""
 
 from __future__ import annotations
 
@@ -18,30 +18,39 @@ from colo.tensor.python_state import Snapshot
 
 
 def checkpointed(function: Callable[..., Any], arguments: Sequence[Any], **options: Any) -> Any:
-    """Call a function with no side effects now, and again in backward."""
+    """Call a function with no side effects, such as a lowered block, now and again in backward."""
     if not torch.is_grad_enabled():
         return function(*arguments)
     # Autograd would hand a saved ColoParameter back as a plain shard, so those go around it.
-    weights = {at: value for at, value in enumerate(arguments) if isinstance(value, ColoParameter)}
+    parameters = {}
+    others = list(arguments)
+    for position, argument in enumerate(arguments):
+        if isinstance(argument, ColoParameter):
+            parameters[position] = argument
+            others[position] = None
 
     def call(*values: Any) -> Any:
-        return function(*(weights.get(at, value) for at, value in enumerate(values)))
+        return function(*(parameters.get(position, value) for position, value in enumerate(values)))
 
-    others = (None if at in weights else value for at, value in enumerate(arguments))
     return checkpoint(call, *others, use_reentrant=False, **options)
 
 
 def recompute(block: nn.Module, name: str) -> None:
     """For a model's own code, whose second run must find its inputs and its state as the first found them."""
-    wrap_forward(block, _Recomputed(block, name).run)
+    wrap_forward(block, _RecomputedBlock(block, name).run)
 
 
-class _Recomputed:
+class _RecomputedBlock:
+    """Copies the inputs that are changed in place before backward, by the block or by its caller.
+
+    Until the first backward has shown which those are, it copies all of them.
+    """
+
     def __init__(self, block: nn.Module, name: str) -> None:
-        self._block, self._name = block, name
-        # Which inputs are changed in place before backward, by the block or by its caller. Only those need a copy.
-        self._changing: set[int] = set()
-        self._has_learnt = False
+        self._block = block
+        self._name = name
+        self._changed_inputs: set[int] = set()  # by position
+        self._has_run_backward = False
 
     def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -50,7 +59,7 @@ class _Recomputed:
         versions = [compat.version_of(tensor) for tensor in inputs]
         copies = {}
         for position, tensor in enumerate(inputs):
-            if position in self._changing or not self._has_learnt:
+            if position in self._changed_inputs or not self._has_run_backward:
                 copies[position] = tensor.detach().clone()
         state = Snapshot(self._block)
         is_first_run = True
@@ -60,14 +69,17 @@ class _Recomputed:
             if is_first_run:
                 is_first_run = False
                 return forward(*args, **kwargs)
-            stand_ins = self._as_they_were(inputs, versions, copies)
+            stand_ins = self._original_inputs(inputs, versions, copies)
             with state.revisited():
                 return forward(*replace_tensors(args, stand_ins), **replace_tensors(kwargs, stand_ins))
 
         # The checkpoint reads from its arguments which device's generator to restore.
-        return checkpoint(call, *(tensor.new_empty(0) for tensor in inputs[:1]), use_reentrant=False)
+        on_the_device = [inputs[0].new_empty(0)] if inputs else []
+        return checkpoint(call, *on_the_device, use_reentrant=False)
 
-    def _as_they_were(self, inputs: list[Tensor], versions: list[int], copies: dict[int, Tensor]) -> dict[int, Tensor]:
+    def _original_inputs(
+        self, inputs: list[Tensor], versions: list[int], copies: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
         """By id, a stand-in for each input that has changed."""
         stand_ins = {}
         for position, tensor in enumerate(inputs):
@@ -78,8 +90,8 @@ class _Recomputed:
                     f"An input of {self._name} is changed in place, which it was not in the first step, so the block "
                     "cannot be recomputed. Compute a new tensor instead, or use train.recompute=false."
                 )
-            self._changing.add(position)
+            self._changed_inputs.add(position)
             # A second copy, because autograd lets no leaf be changed in place.
             stand_ins[id(tensor)] = copies[position].detach().requires_grad_(tensor.requires_grad).clone()
-        self._has_learnt = True
+        self._has_run_backward = True
         return stand_ins

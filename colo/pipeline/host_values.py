@@ -20,6 +20,7 @@ from colo import compat
 from colo.tensor.hooks import replace_tensors, tensors_in
 from colo.tensor.modules import wrap_forward
 
+# These bring a value to the host.
 _READS = frozenset(("__bool__", "__int__", "__index__", "item", "tolist"))
 # On integers, these give the same result on every device.
 _EXACT = frozenset().union(
@@ -31,7 +32,7 @@ _EXACT = frozenset().union(
 )
 
 
-class _Recipe(NamedTuple):
+class _HostRecipe(NamedTuple):
     make: Callable[[], Tensor]
     version: int  # of the tensor on the device, when the recipe gave its value
 
@@ -47,34 +48,51 @@ class HostValues(TorchFunctionMode):
                 self._remember(uploaded, original.detach)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
         if name in _READS and (make := self._maker_of(args[0])):
             return function(make())
         result = function(*args, **kwargs)
         if name in _EXACT and "out" not in kwargs:
-            makers = {id(tensor): self._maker_of(tensor) for tensor in tensors_in((args, kwargs))}
-            if all(makers.values()) and id(result) not in makers:
-                # The recipe holds no tensor of the device's, only a placeholder for each.
-                blanks = {key: torch.empty(0) for key in makers}
-                by_blank = {id(blanks[key]): make for key, make in makers.items()}
-                self._remember(
-                    result, functools.partial(_on_host, function, replace_tensors((args, kwargs), blanks), by_blank)
-                )
+            self._remember_call(result, function, args, kwargs)
         return result
+
+    def _remember_call(self, result: Any, function: Any, args: Any, kwargs: Any) -> None:
+        """Give the result a recipe, if every tensor that it was made from has one."""
+        makers = {}  # by the id of each argument
+        for tensor in tensors_in((args, kwargs)):
+            make = self._maker_of(tensor)
+            if make is None or tensor is result:
+                return
+            makers[id(tensor)] = make
+        # The recipe holds no tensor of the device's, only a placeholder for each.
+        placeholders = {key: torch.empty(0) for key in makers}
+        by_placeholder = {id(placeholders[key]): make for key, make in makers.items()}
+        arguments = replace_tensors((args, kwargs), placeholders)
+        self._remember(result, functools.partial(_run_on_host, function, arguments, by_placeholder))
 
     def _remember(self, tensor: Any, make: Callable[[], Tensor]) -> None:
         if type(tensor) is Tensor and tensor.is_cuda and not (tensor.is_floating_point() or tensor.is_complex()):
-            self._recipes[tensor] = _Recipe(functools.cache(make), compat.version_of(tensor))
+            self._recipes[tensor] = _HostRecipe(functools.cache(make), compat.version_of(tensor))
 
     def _maker_of(self, tensor: Tensor) -> Callable[[], Tensor] | None:
+        """What gives the tensor's value on the host. None if it has no recipe, or has changed in place since."""
         recipe = self._recipes.get(tensor)
-        return recipe.make if recipe and recipe.version == compat.version_of(tensor) else None
+        if recipe and recipe.version == compat.version_of(tensor):
+            return recipe.make
+        return None
 
 
-def _on_host(function: Any, arguments: Any, makers: dict[int, Any]) -> Tensor:
+def _run_on_host(function: Any, arguments: Any, makers: dict[int, Callable[[], Tensor]]) -> Tensor:
+    """Repeat a call with the host's value for each placeholder, and the CPU for each device that it names."""
     args, kwargs = replace_tensors(arguments, {key: make() for key, make in makers.items()})
-    args = ["cpu" if isinstance(item, str | torch.device) else item for item in args]
-    return function(*args, **{key: "cpu" if key == "device" else item for key, item in kwargs.items()}).cpu()
+    args = list(args)
+    for position, item in enumerate(args):
+        if isinstance(item, str | torch.device):
+            args[position] = "cpu"
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": "cpu"}
+    return function(*args, **kwargs).cpu()
 
 
 def exempt(block: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""What is computed from a batch: the loss, any metrics, and the weight of each row."""
+"""What is computed from a batch: the loss, any metrics, and the number of targets in each row."""
 
 from __future__ import annotations
 
@@ -21,68 +21,107 @@ _IGNORED = -100
 
 @dataclass(frozen=True)
 class Objective:
+    """A model's loss, which is a mean over targets, and the way to count those so that micro-batches can be weighted.
+
+    ``targets`` is one of `TARGET_RULES`, a function that counts each row's, or None to tell from the batch and model.
+    """
+
     model: nn.Module
     targets: CountTargets | str | None = None
     metrics: Metrics | None = None
-    dims: Mapping[str, int | None] | None = None
+    dims: Mapping[str, int | None] | None = None  # the declared batch dimensions, by path
 
     def __call__(self, batch: Any, with_metrics: bool) -> dict[str, Tensor]:
+        """Run the model. Returns the scalar "loss" and each metric, in fp32."""
         output = batches.call(self.model, batch)
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else "no loss"
-            raise ColoError(
-                f"{type(self.model).__name__}.forward gave {found}. It must return the mean loss over its targets, "
-                "or an object or dict with `loss`. Does the batch have labels?"
-            )
-        extra = self.metrics(output, batch) if with_metrics and self.metrics else {}
-        return {"loss": loss.float().reshape(()), **{name: value.float() for name, value in extra.items()}}
+        loss = self._loss_in(output)
+        metrics: Mapping[str, Tensor] = {}
+        if with_metrics and self.metrics:
+            metrics = self.metrics(output, batch)
+        results = {"loss": loss.float().reshape(())}
+        for name, value in metrics.items():
+            results[name] = value.float()
+        return results
 
     def counted(self, batch: Any, shared: batches.SharedValues | None = None) -> WholeBatch:
         """The batch with each row's number of targets."""
-        dims = (shared or batches.SharedValues(self.dims)).dims_of(batch)
+        shared = shared or batches.SharedValues(self.dims)
+        dims = shared.dims_of(batch)
         counts = self._count(batch, dims).detach().cpu().numpy()
-        if len(counts) != (rows := batches.batch_size(batch, dims)):
+        rows = batches.batch_size(batch, dims)
+        if len(counts) != rows:
             raise ColoError(f"`targets` gave {len(counts)} counts for {rows} rows. It must give one for each row.")
         return WholeBatch(batch, counts, dims)
 
+    def _loss_in(self, output: Any) -> Tensor:
+        """A model may return the loss itself, or a mapping or any object that has it."""
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        if not isinstance(loss, Tensor):
+            found = "no loss"
+        elif loss.numel() != 1:
+            found = f"a tensor of shape {tuple(loss.shape)}"
+        else:
+            return loss
+        raise ColoError(
+            f"{type(self.model).__name__}.forward gave {found}. It must return the mean loss over its targets, "
+            "or an object or dict with `loss`. Does the batch have labels?"
+        )
+
     def _count(self, batch: Any, dims: Mapping[str, int | None]) -> Tensor:
+        """[rows]"""
         if callable(self.targets):
             return self.targets(batch)
-        rows, labels = batches.batch_size(batch, dims), _labels(batch, self.targets)
-        if self.targets == "rows" or labels is None:
-            if self.targets in ("labels", "next_token"):
-                raise ColoError(f"targets={self.targets!r} needs a batch that is a dict with integer `labels`.")
+        rows = batches.batch_size(batch, dims)
+        labels = _integer_labels(batch)
+        if labels is None and self.targets is None:
+            _refuse_ignored_targets(batch)
+        if labels is None and self.targets in ("labels", "next_token"):
+            raise ColoError(f"targets={self.targets!r} needs a batch that is a dict with integer `labels`.")
+        if labels is None or self.targets == "rows":
             return torch.ones(rows, dtype=torch.long)
+
         row_dim = dims.get("labels") or 0
-        kept = labels.movedim(row_dim, 0).ne(_IGNORED).reshape(rows, -1)
-        every = kept.sum(1, dtype=torch.int32).long()
-        shifted = every - kept[:, :1].sum(1)
-        rule = self.targets or ("labels" if labels.ndim != 2 else _rule_of(self.model))
-        if rule is None and not torch.equal(every * shifted.sum(), shifted * every.sum()):
+        is_target = labels.movedim(row_dim, 0).ne(_IGNORED).reshape(rows, -1)  # [rows, positions]
+        unshifted = is_target.sum(1, dtype=torch.int32).long()
+        shifted = unshifted - is_target[:, :1].sum(1)  # nothing predicts the first token
+        rule = self.targets or _inferred_rule(self.model, labels)
+        if rule == "next_token":
+            return shifted
+        # Without a rule, either count will do if both give every row the same share.
+        if rule is None and not torch.equal(unshifted * shifted.sum(), shifted * unshifted.sum()):
             raise ColoError(
                 "Rows differ in their number of targets, and colo cannot tell whether this model shifts its labels. "
                 'Pass targets="next_token" if it does, "labels" if not, or a function that counts each row\'s targets.'
             )
-        return shifted if rule == "next_token" else every
+        return unshifted
 
 
-def _labels(batch: Any, rule: str | None) -> Tensor | None:
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+def _integer_labels(batch: Any) -> Tensor | None:
+    if not isinstance(batch, Mapping):
+        return None
+    labels = batch.get("labels")
     if isinstance(labels, Tensor) and not labels.is_floating_point():
         return labels
-    whole_numbers = (t for t in batches.flatten(batch)[0] if isinstance(t, Tensor) and t.dtype is torch.long)
-    if rule is None and any(tensor.eq(_IGNORED).any() for tensor in whole_numbers):
-        raise ColoError(
-            f"The batch has ignored targets ({_IGNORED}) outside `labels`. Pass targets=<a function that counts each "
-            'row\'s targets>, or targets="rows" if all rows weigh the same.'
-        )
     return None
 
 
-def _rule_of(model: nn.Module) -> str | None:
-    """Hugging Face's decoder-only language models shift their labels, and its other models do not."""
-    if not any(kind.__module__.startswith("transformers.models.") for kind in type(model).__mro__):
+def _refuse_ignored_targets(batch: Any) -> None:
+    """For a batch without `labels`. Its rows would weigh the same, which is wrong if some targets are ignored."""
+    for tensor in batches.tensors_in(batch):
+        if tensor.dtype is torch.long and tensor.eq(_IGNORED).any():
+            raise ColoError(
+                f"The batch has ignored targets ({_IGNORED}) outside `labels`. Pass targets=<a function that counts "
+                'each row\'s targets>, or targets="rows" if all rows weigh the same.'
+            )
+
+
+def _inferred_rule(model: Any, labels: Tensor) -> str | None:
+    """Hugging Face's decoder-only language models shift their labels, and its other models do not. Else unknown."""
+    if labels.ndim != 2:
+        return "labels"
+    is_hugging_face = any(kind.__module__.startswith("transformers.models.") for kind in type(model).__mro__)
+    if not is_hugging_face:
         return None
-    generates = model.can_generate() and not model.config.is_encoder_decoder  # type: ignore[operator, union-attr]
-    return "next_token" if generates else "labels"
+    if model.can_generate() and not model.config.is_encoder_decoder:
+        return "next_token"
+    return "labels"

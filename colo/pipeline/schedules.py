@@ -13,38 +13,50 @@ from colo.pipeline.timetable import Timetable
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineSchedule:
-    """Each of ``cuts`` names the module that starts a stage after the first. By default the planner balances them."""
+    """The order in which a pipeline's ranks run their passes.
+
+    Each of ``cuts`` names the module that starts a stage after the first. By default the planner balances them.
+    """
 
     name: ClassVar[str]
-    _in_torch: ClassVar[str]
+    _torch_class: ClassVar[str]  # its name in torch.distributed.pipelining
 
     cuts: Sequence[str] | None = None
 
     def stages(self, ranks: int) -> int:
+        """How many stages a pipeline of so many ranks has."""
         return ranks
 
     def timetable(self, ranks: int, micro_batches: int) -> Timetable:
-        if (found := self._try(ranks, micro_batches)) is None:
-            usable = [str(count) for count in range(1, micro_batches + 4 * ranks) if self._try(ranks, count)]
+        timetable = self._timetable_if_any(ranks, micro_batches)
+        if timetable is None:
+            usable = self._usable_counts(ranks, most=micro_batches + 4 * ranks - 1)
             raise ColoError(
                 f"pipeline={self.name} on {ranks} ranks cannot use train.micro_batches={micro_batches}. "
-                f"Use one of {', '.join(usable)}, ..., or leave it unset."
+                f"Use one of {', '.join(map(str, usable))}, ..., or leave it unset."
             )
-        return found
+        return timetable
 
     def default_micro_batches(self, ranks: int, rows: int) -> int:
         """Four for each rank keep the bubble under a fifth. With fewer rows, as many as there are rows."""
-        usable = [count for count in range(1, 4 * ranks + 1) if self._try(ranks, count)]
+        usable = self._usable_counts(ranks, most=4 * ranks)
         return max((count for count in usable if count <= rows), default=usable[0])
 
-    def _try(self, ranks: int, micro_batches: int) -> Timetable | None:
+    def _usable_counts(self, ranks: int, most: int) -> list[int]:
+        return [count for count in range(1, most + 1) if self._timetable_if_any(ranks, count)]
+
+    def _timetable_if_any(self, ranks: int, micro_batches: int) -> Timetable | None:
+        """None if torch refuses this number of micro-batches, or gives an order that drops some or cannot finish."""
         stages = self.stages(ranks)
         try:
-            timetable = Timetable.numbered(compat.pipeline_order(self._in_torch, ranks, stages // ranks, micro_batches))
-            timetable.duration([1.0] * stages, [2.0] * stages)
+            order = compat.pipeline_order(self._torch_class, ranks, stages // ranks, micro_batches)
+            timetable = Timetable.numbered(order)
+            timetable.duration([1.0] * stages, [2.0] * stages)  # raises if the ranks would wait for each other
         except (ValueError, AssertionError):
             return None
-        return timetable if timetable.micro_batches == micro_batches else None
+        if timetable.micro_batches != micro_batches:
+            return None
+        return timetable
 
 
 Schedule = PipelineSchedule  # its released name
@@ -55,7 +67,7 @@ class GPipe(PipelineSchedule):
     """All forward passes, then all backward passes."""
 
     name = "gpipe"
-    _in_torch = "ScheduleGPipe"
+    _torch_class = "ScheduleGPipe"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +75,7 @@ class OneFOneB(PipelineSchedule):
     """One forward, one backward: a stage holds at most as many micro-batches as there are stages."""
 
     name = "1f1b"
-    _in_torch = "Schedule1F1B"
+    _torch_class = "Schedule1F1B"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +83,7 @@ class Interleaved(PipelineSchedule):
     """1F1B with several shorter stages on each rank, for a smaller bubble."""
 
     name = "interleaved"
-    _in_torch = "ScheduleInterleaved1F1B"
+    _torch_class = "ScheduleInterleaved1F1B"
 
     stages_per_rank: int = 2
 
@@ -88,4 +100,4 @@ class ZeroBubble(Interleaved):
     """Interleaved, with the products for weight gradients put off to fill the bubble."""
 
     name = "zero_bubble"
-    _in_torch = "ScheduleInterleavedZeroBubble"
+    _torch_class = "ScheduleInterleavedZeroBubble"

@@ -12,49 +12,52 @@ import torch.distributed as dist
 
 from colo.comm import groups
 from colo.comm.mesh import world_size
-from colo.pipeline.timetable import Action
+from colo.pipeline.timetable import BACKWARD, BACKWARD_INPUT, BACKWARD_WEIGHT, FORWARD, Action
 
-_KINDS = {"F": "forward", "B": "backward", "I": "backward", "W": "weight"}
+_KIND_NAMES = {FORWARD: "forward", BACKWARD: "backward", BACKWARD_INPUT: "backward", BACKWARD_WEIGHT: "weight"}
 
 
 class Timeline:
-    """On a GPU it records events, so that nothing waits until the times are read."""
+    """Marks the start and end of each pass. On a GPU a mark is an event, so nothing waits until the times are read."""
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._origin = self._now()
+        self._origin = self._mark()
         self._spans: list[tuple[Action, Any, Any]] = []
 
     @contextmanager
     def span(self, action: Action) -> Iterator[None]:
-        start = self._now()
+        start = self._mark()
         yield
-        self._spans.append((action, start, self._now()))
+        self._spans.append((action, start, self._mark()))
 
     def gather(self) -> dict[str, Any]:
-        """Collective: every rank's passes, and the share of the time that ranks spent waiting."""
-        mine = [
-            {
-                "kind": _KINDS[action.kind],
-                "stage": action.stage,
-                "micro_batch": action.micro_batch,
-                "start_s": self._seconds(start),
-                "end_s": self._seconds(end),
-            }
-            for action, start, end in self._spans
-        ]
-        ranks: list[Any] = [None] * world_size()
-        dist.all_gather_object(ranks, mine, groups.host_group())
-        spans = [span for rank in ranks for span in rank]
-        length = max(span["end_s"] for span in spans) - min(span["start_s"] for span in spans)
-        busy = sum(span["end_s"] - span["start_s"] for span in spans)
-        return {"bubble": 1 - busy / (length * len(ranks)), "ranks": ranks}
+        """Collective: every rank's passes, and the bubble, which is the share of the time that ranks spent waiting."""
+        mine = [self._describe(*span) for span in self._spans]
+        by_rank: list[Any] = [None] * world_size()
+        dist.all_gather_object(by_rank, mine, groups.host_group())
+        spans = [span for rank in by_rank for span in rank]
+        step_s = max(span["end_s"] for span in spans) - min(span["start_s"] for span in spans)
+        busy_s = sum(span["end_s"] - span["start_s"] for span in spans)
+        return {"bubble": 1 - busy_s / (step_s * len(by_rank)), "ranks": by_rank}
 
-    def _now(self) -> Any:
-        return torch.cuda.current_stream().record_event(torch.cuda.Event(True)) if self._on_gpu else time.perf_counter()
+    def _describe(self, action: Action, start: Any, end: Any) -> dict[str, Any]:
+        return {
+            "kind": _KIND_NAMES[action.kind],
+            "stage": action.stage,
+            "micro_batch": action.micro_batch,
+            "start_s": self._seconds(start),
+            "end_s": self._seconds(end),
+        }
+
+    def _mark(self) -> Any:
+        if self._on_gpu:
+            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+        return time.perf_counter()
 
     def _seconds(self, mark: Any) -> float:
-        if not self._on_gpu:
-            return mark - self._origin
-        mark.synchronize()
-        return self._origin.elapsed_time(mark) / 1000
+        """Since the step began."""
+        if self._on_gpu:
+            mark.synchronize()
+            return self._origin.elapsed_time(mark) / 1000
+        return mark - self._origin

@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import bisect
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# The kinds of pass, by torch.distributed.pipelining's letters. A zero-bubble schedule splits each B into an I and a W.
+FORWARD = "F"
+BACKWARD = "B"
+BACKWARD_INPUT = "I"
+BACKWARD_WEIGHT = "W"
+
 
 class Action(NamedTuple):
-    """``kind`` is F (forward), B (backward), I (backward for the input only) or W (the rest of that backward)."""
+    """One pass of one stage over one micro-batch."""
 
     kind: str
     stage: int
     micro_batch: int
 
     @property
+    def incoming(self) -> Message:
+        """What a pass other than W starts from, unless it is the first in its direction."""
+        return Message(self.kind == FORWARD, self.stage, self.micro_batch)
+
+    @property
     def message(self) -> Message:
-        """What a pass other than W gives to the next stage, if there is one."""
-        forward = self.kind == "F"
-        return Message(forward, self.stage + (1 if forward else -1), self.micro_batch)
+        """What a pass other than W gives to the next stage in its direction, if there is one."""
+        if self.kind == FORWARD:
+            return Message(True, self.stage + 1, self.micro_batch)
+        return Message(False, self.stage - 1, self.micro_batch)
 
 
 class Message(NamedTuple):
@@ -34,38 +45,54 @@ class Message(NamedTuple):
 
     @property
     def source(self) -> int:
-        return self.stage + (-1 if self.forward else 1)
+        return self.stage - 1 if self.forward else self.stage + 1
 
 
 @dataclass(frozen=True)
 class Timetable:
-    """One row of actions for each position on the pipeline's axis. Position ``p`` holds stages p, p + positions..."""
+    """One row of actions for each position on the pipeline's axis. Position ``p`` holds stages p, p + positions...
+
+    1F1B with two positions and three micro-batches, where F0 is the forward pass of micro-batch 0::
+
+        position 0:  F0 F1    B0 F2 B1    B2
+        position 1:     F0 B0 F1 B1 F2 B2
+    """
 
     rows: tuple[tuple[Action, ...], ...]
 
     @classmethod
     def numbered(cls, rows: Sequence[Sequence[tuple[str, int]]]) -> Timetable:
         """From kinds and stages alone: each stage takes the micro-batches in order."""
-        counters = {key: itertools.count() for row in rows for key in row}
-        return cls(tuple(tuple(Action(*key, next(counters[key])) for key in row) for row in rows))
+        done: Counter[tuple[str, int]] = Counter()
+        numbered_rows = []
+        for row in rows:
+            actions = []
+            for kind, stage in row:
+                actions.append(Action(kind, stage, micro_batch=done[kind, stage]))
+                done[kind, stage] += 1
+            numbered_rows.append(tuple(actions))
+        return cls(tuple(numbered_rows))
 
     @classmethod
     def accumulation(cls, micro_batches: int) -> Timetable:
-        return cls.numbered([[("F", 0), ("B", 0)] * micro_batches])
+        """No pipeline: forward and backward for each micro-batch in turn."""
+        return cls.numbered([[(FORWARD, 0), (BACKWARD, 0)] * micro_batches])
 
     @classmethod
     def one_micro_batch(cls, positions: int, stages: int) -> Timetable:
         """Forward through all stages, and back."""
         rows = []
         for position in range(positions):
-            mine = range(position, stages, positions)
-            rows.append([("F", stage) for stage in mine] + [("B", stage) for stage in reversed(mine)])
+            held = range(position, stages, positions)
+            rows.append([(FORWARD, stage) for stage in held] + [(BACKWARD, stage) for stage in reversed(held)])
         return cls.numbered(rows)
 
     @classmethod
     def forward_only(cls, positions: int, stages: int, micro_batches: int) -> Timetable:
-        mine = (range(position, stages, positions) for position in range(positions))
-        return cls.numbered([[("F", stage) for stage in row for _ in range(micro_batches)] for row in mine])
+        rows: list[list[tuple[str, int]]] = [[] for _ in range(positions)]
+        for stage in range(stages):
+            rows[stage % positions] += [(FORWARD, stage)] * micro_batches
+        return cls.numbered(rows)
 
     @property
     def stages(self) -> int:
@@ -79,8 +106,11 @@ class Timetable:
         """How many micro-batches of each stage hold their activations when most are held at this position."""
         held: Counter[int] = Counter()
         peak: dict[int, int] = {}
-        for kind, stage, _ in self.rows[position]:
-            held[stage] += {"F": 1, "I": 0}.get(kind, -1)
+        for action in self.rows[position]:
+            if action.kind == FORWARD:
+                held[action.stage] += 1
+            elif action.kind != BACKWARD_INPUT:  # after which the W pass still needs them
+                held[action.stage] -= 1
             if held.total() >= sum(peak.values()):
                 peak = dict(held)
         return peak
@@ -89,48 +119,70 @@ class Timetable:
         """The time of a step, given each stage's time for one micro-batch."""
 
         def seconds(action: Action) -> float:
-            if action.kind == "F":
+            if action.kind == FORWARD:
                 return forward_s[action.stage]
-            return backward_s[action.stage] / (1 if action.kind == "B" else 2)
+            if action.kind == BACKWARD:
+                return backward_s[action.stage]
+            return backward_s[action.stage] / 2
 
         return max(ends[-1] for ends in self._end_times(seconds))
 
     @functools.cached_property
     def transfers(self) -> list[list[list[Message]]]:
-        """For each position and each number of its passes done: the messages that it then starts to send or receive.
+        """``transfers[position][passes done]``: the messages that the position then starts to send or receive.
 
         Let each pass take one tick, as early as it can. A message travels at the end of the tick that made it. All
         ranks thus start their transfers in one order, and none needs a later pass of its peer's.
         """
-        ticks, positions, stages = self._end_times(lambda _: 1), len(self.rows), self.stages
+        ticks = self._end_times(lambda _: 1)
+        stages = self.stages
         messages = []
+        due: list[list[list[Message]]] = []
         for row, row_ticks in zip(self.rows, ticks, strict=True):
+            due.append([[] for _ in range(len(row) + 1)])
             for action, tick in zip(row, row_ticks, strict=True):
-                if action.kind != "W" and 0 <= action.message.stage < stages:
+                if action.kind != BACKWARD_WEIGHT and 0 <= action.message.stage < stages:
                     messages.append((tick, action.message))
-        due: list[list[list[Message]]] = [[[] for _ in range(len(row) + 1)] for row in self.rows]
         for tick, message in sorted(messages):
-            for position in (message.source % positions, message.stage % positions):
-                due[position][bisect.bisect_right(ticks[position], tick)].append(message)
+            for stage in (message.source, message.stage):
+                position = stage % len(self.rows)
+                passes_done = bisect.bisect_right(ticks[position], tick)
+                due[position][passes_done].append(message)
         return due
 
     def _end_times(self, length: Callable[[Action], float]) -> list[list[float]]:
-        """When each pass ends, if it starts as soon as its rank is free and its input is made."""
-        made: dict[tuple[bool, int, int], float] = {}
+        """For each position, when each pass ends, if it starts as soon as its rank is free and its input is made."""
+        # When each message is made, by its fields. The planner calls this often, and plain tuples are quicker.
+        made_at: dict[tuple[bool, int, int], float] = {}
+        last_stage = self.stages - 1
+
+        def input_time(action: Action) -> float | None:
+            """None while the pass that makes the input has not been timed."""
+            kind, stage, micro_batch = action
+            is_forward = kind == FORWARD
+            if kind == BACKWARD_WEIGHT or stage == (0 if is_forward else last_stage):
+                return 0.0
+            return made_at.get((is_forward, stage, micro_batch))
+
         ends: list[list[float]] = [[] for _ in self.rows]
-        last, waiting = self.stages - 1, sum(map(len, self.rows))
-        while waiting:
-            before = waiting
-            for row, done in zip(self.rows, ends, strict=True):
-                while len(done) < len(row):
-                    kind, stage, number = action = row[len(done)]
-                    source = stage - 1 if kind == "F" else stage + 1
-                    ready = made.get((kind == "F", source, number)) if 0 <= source <= last and kind != "W" else 0.0
-                    if ready is None:
+        remaining = sum(map(len, self.rows))
+        while remaining:
+            remaining_before = remaining
+            # Take each position as far as it can go.
+            for row, row_ends in zip(self.rows, ends, strict=True):
+                free_at = row_ends[-1] if row_ends else 0.0
+                while len(row_ends) < len(row):
+                    action = row[len(row_ends)]
+                    ready_at = input_time(action)
+                    if ready_at is None:
                         break
-                    done.append(max(done[-1] if done else 0.0, ready) + length(action))
-                    made.setdefault((kind == "F", stage, number), done[-1])
-                    waiting -= 1
-            if waiting == before:
+                    free_at = max(free_at, ready_at) + length(action)
+                    row_ends.append(free_at)
+                    remaining -= 1
+                    if action.kind == FORWARD:
+                        made_at[True, action.stage + 1, action.micro_batch] = free_at
+                    elif action.kind != BACKWARD_WEIGHT:
+                        made_at[False, action.stage - 1, action.micro_batch] = free_at
+            if remaining == remaining_before:
                 raise ValueError("the timetable waits for itself")
         return ends

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -21,7 +22,9 @@ class WeightRuntime(Protocol):
         """Around one forward pass."""
 
     def forwards_done(self) -> None:
-        """No more forward passes follow in this step, so gradients that are complete can be sent."""
+        """No more forward passes follow in this step, so gradients that are complete can be reduced."""
 
-    def backward(self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Any] | None = None) -> None:
+    def backward(
+        self, outputs: list[Tensor], grads: list[Tensor], deferred: list[Callable[[], None]] | None = None
+    ) -> None:
         """One backward pass. Products for weight gradients may be appended to ``deferred`` to be called later."""

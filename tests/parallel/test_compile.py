@@ -113,16 +113,21 @@ def _column_then_row(node):
 
 def _slope_along_gradient(name, backend, **settings):
     """The gradient's norm, and the slope of the loss along it. With the same masks in both passes they are equal."""
-    batch = (
-        {"x": torch.randn(8, 16, generator=torch.Generator().manual_seed(0))}
-        if name is Dropouts
-        else make_batch(name, 4)
-    )
-    model = make_model(name) if name is Dropouts else make_model(name, attention_dropout=0.3)
-    with counted(backend) as counter, forced(_column_then_row) if name is Dropouts else contextlib.nullcontext():
+    if name is Dropouts:
+        model = make_model(name)
+        batch = {"x": torch.randn(8, 16, generator=torch.Generator().manual_seed(0))}
+        planning = forced(_column_then_row)
+    else:
+        model = make_model(name, attention_dropout=0.3)
+        batch = make_batch(name, 4)
+        planning = contextlib.nullcontext()
+    with counted(backend) as counter, planning:
         engine = start(model, batch, mesh="2", compile=True, **settings)
-        norm, calls = engine.backward(batch).grad_norm.item(), counter.calls
-        weights, gradients, losses = engine.state_dict(), dict(engine.full_gradients()), []
+        norm = engine.backward(batch).grad_norm.item()
+        calls = counter.calls
+        weights = engine.state_dict()
+        gradients = dict(engine.full_gradients())
+        losses = []
         for step in (-0.01, 0.01):
             engine.load_state_dict({key: weights[key] + step * grad / norm for key, grad in gradients.items()})
             losses.append(engine.backward(batch).loss.item())
@@ -145,7 +150,8 @@ def test_a_split_block_with_dropout_is_one_graph_whose_gradient_is_that_of_its_l
 
 
 def _deferred_products():
-    products, real = [], Runner._weight_gradients
+    products = []
+    real = Runner._weight_gradients
 
     def weight_gradients(runner, action):
         products.append(len(runner._in_flight[action.stage, action.micro_batch].deferred))

@@ -187,7 +187,10 @@ def test_zero_follows_a_custom_function_and_what_would_be_silently_wrong_is_refu
 
 def _most_gathered():
     model, batch = make_model("llama", num_hidden_layers=6), make_batch("llama")
-    total, real, seen, most = sum(weight.numel() for weight in model.parameters()), Prefetcher.get, {}, 0
+    total = sum(weight.numel() for weight in model.parameters())
+    real = Prefetcher.get
+    seen = {}  # a weak reference to the memory of each gathered weight
+    most = 0  # elements alive at once
 
     def get(prefetcher, weight):
         nonlocal most
@@ -198,7 +201,8 @@ def _most_gathered():
 
     engine = start(model, batch, mesh="2", parallel=SMALL_BUCKETS)
     with mock.patch.object(Prefetcher, "get", get):
-        engine.step(batch), engine.step(batch)
+        engine.step(batch)
+        engine.step(batch)  # which prefetches
     return most / total, sum(weight.numel() for weight in model.parameters()) / total
 
 

@@ -23,24 +23,24 @@ def _maximum():
 
 
 @pytest.mark.parametrize(("ranks", "messages"), [(2, 1), (3, 2), (8, 3)])
-def test_a_vote_takes_a_logarithmic_number_of_messages(ranks, messages):
+def test_a_negotiation_takes_a_logarithmic_number_of_messages(ranks, messages):
     assert max(run_on_ranks(ranks, _maximum)) == messages
 
 
-def _votes_in_each_step():
+def _negotiations_in_each_step():
     batch = make_batch("stack")
     engine = start(make_model("stack"), batch, mesh="2", parallel=Zero(bucket_mb=1e-3))
     counts = []
     for _ in range(5):
-        with mock.patch.object(Group, "maximum", autospec=True, side_effect=Group.maximum) as vote:
+        with mock.patch.object(Group, "maximum", autospec=True, side_effect=Group.maximum) as maximum:
             engine.step(batch)
-        counts.append(vote.call_count)
+        counts.append(maximum.call_count)
         engine.evaluate(batch)
     return counts
 
 
-def test_a_steady_step_votes_once():
-    counts = run_on_ranks(2, _votes_in_each_step)[0]
+def test_a_steady_step_negotiates_once():
+    counts = run_on_ranks(2, _negotiations_in_each_step)[0]
     assert counts[0] > 20 and counts[3:] == [1, 1]
 
 
@@ -60,10 +60,10 @@ class Routed(nn.Module):
         return torch.stack(losses).mean()
 
 
-def _straying(parallel):
+def _diverging(parallel):
     torch.manual_seed(0)
     generator, usual = random.Random(0), [0, 1, 2]
-    # After each change, enough usual steps for the script to be replayed again.
+    # After each change, enough usual steps for the usual requests to be replayed again.
     changes = [[[0, 1, -1]] * 3, [usual, usual, [0, 3, 2]], [[2, 1, 0], usual, [0, -1, -1]]]
     changes += [[generator.choices(range(4), k=3) for _ in range(3)] for _ in range(2)]
     routes = [route for change in changes for route in (*[[usual] * 3] * 4, change)]
@@ -76,5 +76,5 @@ def _straying(parallel):
 
 
 @pytest.mark.parametrize("parallel", [DDP(bucket_mb=1e-4), Zero(bucket_mb=1e-4), Zero()], ids=str)
-def test_ranks_that_stray_from_a_replayed_script_still_match_one_process(parallel):
-    run_on_ranks(3, _straying, parallel)
+def test_ranks_that_diverge_from_replayed_requests_still_match_one_process(parallel):
+    run_on_ranks(3, _diverging, parallel)

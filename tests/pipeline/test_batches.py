@@ -65,7 +65,7 @@ def test_split_then_merge_returns_the_batch_and_shared_values_arrive_whole(parts
 
 @pytest.mark.parametrize("rows", [3, 4])
 def test_an_ambiguous_value_needs_a_declared_dimension(rows):
-    with pytest.raises(ColoError, match=r"'pos' has shape .* dims=\{'pos': 1\}"):
+    with pytest.raises(ColoError, match=r"'pos' has shape .* batch_dims=\{'pos': 1\}"):
         batches.split(awkward_batch(rows), 2)
     assert batches.batch_dims(awkward_batch(rows), {"pos": -2}) == [0, 1, None, None, None, 0]
 

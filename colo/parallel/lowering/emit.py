@@ -1,4 +1,8 @@
-"""Write one segment as this rank's FX graph on plain local tensors, for one shape of batch."""
+"""Write one segment as this rank's FX graph on plain local tensors, for one shape of batch.
+
+Each operator of the captured graph becomes the local call that its handler gives. Before it come a conversion for each
+input that has another layout, a fetch for each weight, and the casts that the plan's precision asks for.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from colo import compat
 from colo.comm.mesh import world_rank
 from colo.kernels import operators as kernels
-from colo.parallel.lowering.wiring import Call, Operand, OperandLayouts
-from colo.parallel.weights.collectives import ManagedWeight
+from colo.parallel.lowering.wiring import Operand, OperandLayouts, SegmentCall
+from colo.parallel.weights import layers
 from colo.parallel.weights.fetcher import Fetcher
 from colo.parallel.weights.inventory import Inventory
+from colo.parallel.weights.managed_weight import ManagedWeight
 from colo.planner.cost.pricing import conversions
 from colo.planner.graph import Operator, Sizes, Value, as_call, substitute
 from colo.planner.handlers import Site, handler_for
@@ -25,6 +31,10 @@ from colo.tensor.conversion import Converted
 from colo.tensor.seeds import reseed
 
 Converter = Callable[[Any], Tensor]
+SegmentFunction = Callable[..., Sequence[Tensor]]  # takes a `Seed` and a call's operands, and gives its results
+
+# Groups and windows are no literals that FX could print, so these arguments are bound to the function.
+_BOUND_ARGUMENTS = ("group", "window")
 
 
 @dataclass(frozen=True)
@@ -41,99 +51,129 @@ class Runtime:
 
 @dataclass
 class Seed:
-    """An object, because a compiled block would take plain numbers for constants."""
+    """The micro-batch's seed and the segment's number. It is an object, or a compiler would take them for constants."""
 
     keys: tuple[int, int]
 
 
 def plain_weight(fetcher: Fetcher, weight: Any, for_product: bool = False) -> Tensor:
-    """A weight that was converted is a tensor already, and so is a parameter that goes through op hooks."""
-    return fetcher.fetch(weight, for_product) if isinstance(weight, ManagedWeight) else weight
+    """Fetch a `ManagedWeight`. A weight that was converted is a tensor already, and so is a hooked parameter."""
+    if isinstance(weight, ManagedWeight):
+        return fetcher.fetch(weight, for_product)
+    return weight
 
 
 def converter(layouts: OperandLayouts, sizes: Sizes, fetcher: Fetcher, operand: Operand) -> Converter | None:
-    """What makes an operand from its value as that was made, unless the two are the same in both passes."""
-    value, source = layouts.as_made(operand[0])
-    if source == operand[1]:
+    """What makes an operand from its value as that was made. None if neither pass has anything to do."""
+    value, source = layouts.as_made(operand.value)
+    if source == operand.layout:
         return None
-    there, back = conversions(layouts.program.mesh, sizes, value, source, operand[1])
-    if not there.steps and not (value.requires_grad and back.steps):
+    forward, backward = conversions(layouts.program.mesh, sizes, value, source, operand.layout)
+    if not forward.steps and not (value.requires_grad and backward.steps):
         return None
+    # While the gradient's collective runs, the weight gradients that were delayed are computed.
+    overlapped_backward = functools.partial(backward, meanwhile=fetcher.run_delayed)
 
     def convert(tensor: Any) -> Tensor:
-        return Converted.apply(
-            plain_weight(fetcher, tensor), there, functools.partial(back, meanwhile=fetcher.catch_up)
-        )
+        return Converted.apply(plain_weight(fetcher, tensor), forward, overlapped_backward)
 
     return convert
 
 
-class Emitter:
-    """Builds one graph. Its module is called with a `Seed` and the call's operands, and gives the call's results."""
+def shard_coordinates(site: Site) -> list[int]:
+    """This rank's place on the axes that split an operator's result. Replicas draw alike, and shards do not."""
+    here = site.mesh.coordinates()
+    return [here[axis] for axis, placement in enumerate(site.outputs[0]) if isinstance(placement, Shard)]
 
-    def __init__(self, layouts: OperandLayouts, sizes: Sizes, runtime: Runtime, call: Call) -> None:
-        self._layouts, self._sizes, self._runtime, self._call = layouts, sizes, runtime, call
+
+class Emitter:
+    """Builds the graph of one `SegmentFunction`."""
+
+    def __init__(self, layouts: OperandLayouts, sizes: Sizes, runtime: Runtime, call: SegmentCall) -> None:
+        self._layouts = layouts
+        self._sizes = sizes
+        self._runtime = runtime
+        self._call = call
         self._graph = fx.Graph()
         self._seed = self._graph.placeholder("seed")
-        self._nodes = {operand: self._graph.placeholder(f"x{at}") for at, operand in enumerate(call.operands)}
+        self._nodes: dict[Operand, fx.Node] = {}
+        for position, operand in enumerate(call.operands):
+            self._nodes[operand] = self._graph.placeholder(f"x{position}")
 
     def graph(self) -> fx.Graph:
-        layouts, nodes, program = self._layouts, self._nodes, self._layouts.program
+        program = self._layouts.program
         for position, op in enumerate(self._call.segment.operators):
-            for operand in layouts.inputs(op):
-                if operand not in nodes:
-                    nodes[operand] = self._convert(nodes[layouts.as_made(operand[0])], operand)
-            result = self._operator(position, Site(op, program.strategies[op], program.mesh, self._sizes, world_rank()))
-            for index, operand in enumerate(layouts.outputs(op)):
-                nodes[operand] = self._graph.call_function(_pick, (result, index)) if _returns_many(op) else result
-        self._graph.output([nodes[operand] for operand in self._call.results])
+            for operand in self._layouts.inputs(op):
+                if operand not in self._nodes:
+                    made = self._nodes[self._layouts.as_made(operand.value)]
+                    self._nodes[operand] = self._convert(made, operand)
+            site = Site(op, program.strategies[op], program.mesh, self._sizes, world_rank())
+            self._record_outputs(op, self._operator(position, site))
+        self._graph.output([self._nodes[operand] for operand in self._call.results])
         return self._graph
+
+    def _record_outputs(self, op: Operator, result: fx.Node) -> None:
+        is_sequence = len(op.outputs) > 1 or compat.returns_a_list(op.function)
+        for index, operand in enumerate(self._layouts.outputs(op)):
+            self._nodes[operand] = self._graph.call_function(_pick, (result, index)) if is_sequence else result
 
     def _convert(self, made: fx.Node, operand: Operand) -> fx.Node:
         convert = converter(self._layouts, self._sizes, self._runtime.fetcher, operand)
-        return self._graph.call_function(convert, (made,)) if convert else made
+        if convert is None:
+            return made
+        return self._graph.call_function(convert, (made,))
 
     def _operator(self, position: int, site: Site) -> fx.Node:
-        if site.op.is_random:
+        op = site.op
+        if op.is_random:
             self._reseed(position, site)
-        function, arguments = handler_for(site.op).localize(site)
-        fetching = _fetching_form(self._runtime.fetcher, function) if _has_own_weight(site.op) else None
-        arguments = self._arguments(site, arguments, unfetched=site.op["weight"] if fetching else None)
-        return self._apply(site.op, fetching or function, arguments)
+        function, arguments = handler_for(op).localize(site)
+        unfetched = None
+        if function in _SELF_FETCHING and _has_own_weight(op):
+            function = _SELF_FETCHING[function](self._runtime.fetcher)
+            unfetched = op["weight"]
+        return self._apply(op, function, self._arguments(site, arguments, unfetched))
 
     def _reseed(self, position: int, site: Site) -> None:
-        device, part = self._runtime.device, own_part(site)
+        device = self._runtime.device
+        coordinates = shard_coordinates(site)
 
         def seed_operator(seed: Seed) -> None:
-            reseed(device, seed.keys, position, part)
+            reseed(device, seed.keys, position, coordinates)
 
         self._graph.call_function(torch.compiler.disable(seed_operator), (self._seed,))
 
     def _arguments(self, site: Site, arguments: dict[str, Any], unfetched: Value | None) -> dict[str, Any]:
-        """With a node for each value and a number for each size."""
-        op, runtime = site.op, self._runtime
-        remaining = iter(self._layouts.inputs(op))
-        autocasts = runtime.narrow_dtype is not None
-        widens = autocasts and (not op.autocasts or handler_for(op).precision(op) == "fp32")
-        multiplies = autocasts and self._layouts.only_multiplies(op)
+        """With a node for each value and a number for each size. All weights but ``unfetched`` are fetched."""
+        op = site.op
+        handler = handler_for(op)
+        narrow_dtype = self._runtime.narrow_dtype
+        autocast_is_on = narrow_dtype is not None
+        needs_fp32 = autocast_is_on and (not op.autocasts or handler.precision(op) == "fp32")
+        is_product = autocast_is_on and self._layouts.only_multiplies(op)
         # Autocast's lists differ between devices. Where one misses a product, a 16-bit weight would meet fp32.
-        narrows = multiplies and op.target.startswith("aten.") and not handler_for(op).is_view(op)
+        needs_16_bits = is_product and op.target.startswith("aten.") and not handler.is_view(op)
+        operands = iter(self._layouts.inputs(op))  # in the order in which `substitute` meets their values
 
         def concrete(item: Any) -> Any:
             if isinstance(item, torch.device):
-                return runtime.device
+                return self._runtime.device
             if not isinstance(item, Value):
                 return self._sizes(item)
-            node = self._nodes[next(remaining)]
+            node = self._nodes[next(operands)]
             if item.kind == "weight" and item is not unfetched:
-                node = self._fetch(node, multiplies)
-            if widens and item.narrow:
+                node = self._fetch(node, is_product)
+            if needs_fp32 and item.narrow:
                 return self._graph.call_method("float", (node,))
-            if narrows and item.dtype is torch.float32:
-                return self._graph.call_method("to", (node, runtime.narrow_dtype))
+            if needs_16_bits and item.dtype is torch.float32:
+                return self._graph.call_method("to", (node, narrow_dtype))
             return node
 
-        return {key: item if key in _BOUND else substitute(item, concrete) for key, item in arguments.items()}
+        found = dict(arguments)
+        for key, item in arguments.items():
+            if key not in _BOUND_ARGUMENTS:
+                found[key] = substitute(item, concrete)
+        return found
 
     def _fetch(self, weight: fx.Node, for_product: bool) -> fx.Node:
         fetcher = self._runtime.fetcher
@@ -144,22 +184,19 @@ class Emitter:
         return self._graph.call_function(fetch, (weight,))
 
     def _apply(self, op: Operator, function: Callable[..., Any], arguments: dict[str, Any]) -> fx.Node:
-        bound = {key: arguments[key] for key in _BOUND if arguments.get(key) is not None}
-        args, kwargs = as_call(function, {key: item for key, item in arguments.items() if key not in _BOUND})
-        exact = self._runtime.narrow_dtype is not None and not op.autocasts
-        if bound or exact:
-            function = _wrapped(function, bound, self._runtime.device.type if exact else None)
+        bound = {}
+        printable = {}
+        for key, item in arguments.items():
+            if key not in _BOUND_ARGUMENTS:
+                printable[key] = item
+            elif item is not None:
+                bound[key] = item
+        args, kwargs = as_call(function, printable)
+        if self._runtime.narrow_dtype is not None and not op.autocasts:
+            function = _outside_autocast(function, bound, self._runtime.device.type)
+        elif bound:
+            function = _with_bound(function, bound)
         return self._graph.call_function(function, tuple(args), kwargs)
-
-
-# Groups and windows are no literals that FX could print, so they are bound to the function.
-_BOUND = ("group", "window")
-
-
-def own_part(site: Site) -> list[int]:
-    """This rank's place on the axes that split an operator's result. Replicas draw alike, and shards do not."""
-    here = site.mesh.coordinates()
-    return [here[axis] for axis, at in enumerate(site.outputs[0]) if isinstance(at, Shard)]
 
 
 def _has_own_weight(op: Operator) -> bool:
@@ -168,42 +205,61 @@ def _has_own_weight(op: Operator) -> bool:
     return isinstance(weight, Value) and weight.kind == "weight" and op.inputs.count(weight) == 1
 
 
-def _fetching_form(fetcher: Fetcher, function: Callable[..., Any]) -> Callable[..., Any] | None:
-    """For the operators whose gradient is as large as their weight: a form that adds it up with no copy."""
-
+def _fetching_linear(fetcher: Fetcher) -> Callable[..., Tensor]:
     def linear(x: Tensor, weight: Any, bias: Tensor | None, transposed: bool) -> Tensor:
         if isinstance(weight, ManagedWeight):
-            return fetcher.project(x, weight, bias, transposed)
+            return layers.linear(fetcher, x, weight, bias, transposed)
         return kernels.linear(x, weight, bias, transposed)
 
+    return linear
+
+
+def _fetching_embedding(fetcher: Fetcher) -> Callable[..., Tensor]:
+    managed_look_up = functools.partial(layers.embedding, fetcher)
+
     def embedding(weight: Any, **others: Any) -> Tensor:
-        look_up = fetcher.look_up if isinstance(weight, ManagedWeight) else F.embedding
-        return kernels.embedding(weight, **others, look_up=look_up)
+        if isinstance(weight, ManagedWeight):
+            return kernels.embedding(weight, **others, look_up=managed_look_up)
+        return kernels.embedding(weight, **others, look_up=F.embedding)
 
+    return embedding
+
+
+def _fetching_head(fetcher: Fetcher) -> Callable[..., Tensor]:
     def head(weight: Any, **others: Any) -> Tensor:
-        if not isinstance(weight, ManagedWeight):
-            return kernels.linear_cross_entropy(weight=weight, **others)
-        values = fetcher.value(weight, fetcher.product_dtype())
-        return kernels.linear_cross_entropy(weight=fetcher.receiver(weight), values=values, **others)
+        if isinstance(weight, ManagedWeight):
+            values = fetcher.value(weight, fetcher.product_dtype())
+            return kernels.linear_cross_entropy(weight=fetcher.gradient_sink(weight), values=values, **others)
+        return kernels.linear_cross_entropy(weight=weight, **others)
 
-    forms: dict[Any, Any] = {kernels.linear: linear, kernels.embedding: embedding, kernels.linear_cross_entropy: head}
-    return forms.get(function)
+    return head
+
+
+# The operators whose gradient is as large as their weight have forms that fetch it themselves, and add the gradient up
+# with no copy.
+_SELF_FETCHING: dict[Any, Callable[[Fetcher], Callable[..., Tensor]]] = {
+    kernels.linear: _fetching_linear,
+    kernels.embedding: _fetching_embedding,
+    kernels.linear_cross_entropy: _fetching_head,
+}
 
 
 def _pick(results: Sequence[Tensor], index: int) -> Tensor:
     return results[index]
 
 
-def _returns_many(op: Operator) -> bool:
-    returns = getattr(getattr(op.function, "_schema", None), "returns", None)
-    return len(op.outputs) > 1 or bool(returns and str(returns[0].type).startswith("List"))
+def _with_bound(function: Callable[..., Any], bound: dict[str, Any]) -> Callable[..., Any]:
+    """As `functools.partial`, whose result has no name for FX to print."""
 
-
-def _wrapped(function: Callable[..., Any], bound: dict[str, Any], exact_on: str | None) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if exact_on is None:
-            return function(*args, **kwargs, **bound)
-        with torch.autocast(exact_on, enabled=False):
+        return function(*args, **kwargs, **bound)
+
+    return call
+
+
+def _outside_autocast(function: Callable[..., Any], bound: dict[str, Any], device_type: str) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, enabled=False):
             return function(*args, **kwargs, **bound)
 
     return call

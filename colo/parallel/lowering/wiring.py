@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from colo.planner.graph import Operator, Value
 from colo.planner.handlers import Site, handler_for
@@ -13,24 +14,37 @@ from colo.planner.program import Program, result_layout, source_layout, stages_u
 from colo.planner.segments import Segment
 from colo.tensor.spec import Layout
 
-Operand = tuple[Value, Layout]
+
+class Operand(NamedTuple):
+    """A value of the graph in one layout. At run time it is one local tensor."""
+
+    value: Value
+    layout: Layout
+
+
+class CodeKey(NamedTuple):
+    """Calls with equal keys can run the same function, as most of a transformer's blocks do."""
+
+    segment_kind: int
+    returned: tuple[bool, ...]  # for each operand that the segment makes
+    converted: tuple[bool, ...]  # for each weight that it reads, whether it comes as a tensor in another layout
 
 
 @dataclass
-class Call:
+class SegmentCall:
     """One segment's turn in a stage."""
 
-    number: int
+    number: int  # of the segment in the program
     segment: Segment
     operands: list[Operand]  # its caller converts them, so that segments can share a conversion
     results: list[Operand]
-    done_with: set[Operand]  # what no later call reads
+    last_uses: set[Operand]  # what no later call reads, and can be freed
     recomputed: bool
-    likeness: object  # calls with the same can run the same code
+    code_key: CodeKey
 
 
 class OperandLayouts:
-    """The layout of every operand in a program."""
+    """The layout in which each operator of a program reads its inputs and makes its outputs."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -38,93 +52,147 @@ class OperandLayouts:
         self._site = functools.cache(lambda op: Site(op, program.strategies[op], program.mesh, program.graph.example))
 
     def inputs(self, op: Operator) -> list[Operand]:
-        return list(zip(op.inputs, self._site(op).inputs, strict=True))
+        return [Operand(*pair) for pair in zip(op.inputs, self._site(op).inputs, strict=True)]
 
     def outputs(self, op: Operator) -> list[Operand]:
-        return list(zip(op.outputs, self._site(op).outputs, strict=True))
+        return [Operand(*pair) for pair in zip(op.outputs, self._site(op).outputs, strict=True)]
 
     def as_made(self, value: Value) -> Operand:
+        """The value in the layout that it first has. Any other layout takes a conversion from this one."""
         if value.producer:
             return self.outputs(value.producer)[value.producer.outputs.index(value)]
         if value.kind == "weight":
-            return value, self.program.weight_layouts[value.name]
-        return value, source_layout(value, self.program.mesh)
+            return Operand(value, self.program.weight_layouts[value.name])
+        return Operand(value, source_layout(value, self.program.mesh))
+
+    def is_converted(self, operand: Operand) -> bool:
+        return operand != self.as_made(operand.value)
 
     def only_multiplies(self, op: Operator) -> bool:
-        """Whether ``op`` is a product under autocast, or a view that only such products read, just as it lies."""
+        """Whether ``op`` is a product under autocast, or a view that only such products read, with no conversion."""
         handler = handler_for(op)
         if not handler.is_view(op):
-            # A user's operator may compute in bf16 and still not be one whose operands autocast narrows.
+            # A user's operator may compute in bf16 and still not be one whose operands autocast casts.
             is_known = op.target.startswith(("aten.", "colo.")) or registered(op) is None
             return is_known and op.autocasts and handler.precision(op) == "bf16"
-        for made in self.outputs(op):
-            readers = self.users[made[0]]
-            if not readers or not all(made in self.inputs(each) and self.only_multiplies(each) for each in readers):
+        for view in self.outputs(op):
+            readers = self.users[view.value]
+            if not readers:
                 return False
+            for reader in readers:
+                if view not in self.inputs(reader) or not self.only_multiplies(reader):
+                    return False
         return True
 
 
 class StageWiring:
+    """What one stage receives, which segments it calls on what, and what it sends on or returns."""
+
     def __init__(self, layouts: OperandLayouts, index: int) -> None:
-        self.layouts, program = layouts, layouts.program
-        graph, last = program.graph, max(program.stages)
-        self.is_last = index == last
-        made_in: dict[Value, int] = {}
-        for stage, segment in zip(program.stages, program.segments, strict=True):
-            made_in.update((value, stage) for op in segment.operators for value in op.outputs)
-        using = stages_using(program.segments, program.stages)
-        for value in graph.outputs.values():
-            using.setdefault(value, set()).add(last)
+        program = layouts.program
+        self._layouts = layouts
+        self._index = index
+        self.is_last = index == max(program.stages)
+        made_in = _stage_of_each_value(program)
 
         self.received: list[Operand] = []
         self.sent: list[Operand] = []
-        for value, stages in using.items():
+        for value, last_reader in _last_reading_stages(program).items():
+            # Values that skip stages are passed along. Those that do not vary, such as masks, are computed again.
             if value.producer and value.varies:
-                if made_in[value] < index <= max(stages):
+                if made_in[value] < index <= last_reader:
                     self.received.append(layouts.as_made(value))
-                if made_in[value] <= index < max(stages):
+                if made_in[value] <= index < last_reader:
                     self.sent.append(layouts.as_made(value))
-        self.outputs: dict[str, Operand] = {}
+
+        self.outputs: dict[str, Operand] = {}  # the loss and the metrics
         if self.is_last:
-            self.outputs = {name: (value, result_layout(program.mesh)) for name, value in graph.outputs.items()}
-        self.updates: dict[str, Operand] = {}
-        for name, value in graph.updates.items():
+            for name, value in program.graph.outputs.items():
+                self.outputs[name] = Operand(value, result_layout(program.mesh))
+        self.buffer_updates: dict[str, Operand] = {}  # such as batch norm's new running statistics
+        for name, value in program.graph.updates.items():
             if made_in.get(value, 0) == index:
-                self.updates[name] = value, whole_layout(program.mesh)
+                self.buffer_updates[name] = Operand(value, whole_layout(program.mesh))
 
-        final = [*self.sent, *self.outputs.values(), *self.updates.values()]
-        self.calls = self._plan_calls(self._segments(index, final), final)
-        wanted = (*final, *(operand for call in self.calls for operand in call.operands))
-        self.sources = {operand: layouts.as_made(operand[0]) for operand in wanted}
+        final = [*self.sent, *self.outputs.values(), *self.buffer_updates.values()]
+        self.calls = self._plan_calls(self._segments(final), final)
+        # For each operand that the stage needs, the one that it is converted from.
+        self.sources = {operand: layouts.as_made(operand.value) for operand in final}
+        for call in self.calls:
+            for operand in call.operands:
+                self.sources[operand] = layouts.as_made(operand.value)
 
-    def _segments(self, index: int, final: Sequence[Operand]) -> list[tuple[int, Segment]]:
-        """This stage's own, after one that computes the masks and tables that they need from the batch."""
-        program = self.layouts.program
-        mine = [(n, segment) for n, segment in enumerate(program.segments) if n and program.stages[n] == index]
-        wanted = [*(value for _, segment in mine for value in segment.inputs), *(value for value, _ in final)]
-        fixed = program.graph.needed_for(wanted, stop=lambda value: value.varies)
-        sources = dict.fromkeys(value for op in fixed for value in op.inputs if not value.producer)
-        return [(0, Segment("", False, fixed, list(sources), kind=-1 - index)), *mine]
+    def _segments(self, final: Sequence[Operand]) -> dict[int, Segment]:
+        """By number, this stage's own, after a segment 0 that computes the masks and tables that they need."""
+        program = self._layouts.program
+        own = {}
+        needed: list[Value] = []
+        for number, segment in enumerate(program.segments):
+            if number > 0 and program.stages[number] == self._index:
+                own[number] = segment
+                needed += segment.inputs
+        needed += [operand.value for operand in final]
 
-    def _plan_calls(self, segments: list[tuple[int, Segment]], final: Sequence[Operand]) -> list[Call]:
+        operators = program.graph.needed_for(needed, stop=lambda value: value.varies)
+        inputs: dict[Value, None] = {}  # a set that keeps its order
+        for op in operators:
+            inputs.update(dict.fromkeys(value for value in op.inputs if not value.producer))
+        # Its kind is negative, and so like no other segment's.
+        prologue = Segment("", False, operators, list(inputs), kind=-1 - self._index)
+        return {0: prologue, **own}
+
+    def _plan_calls(self, segments: dict[int, Segment], final: Sequence[Operand]) -> list[SegmentCall]:
         """From the last to the first, since a segment returns only what a later one reads."""
-        layouts, calls = self.layouts, []
-        later = self._with_sources(final)
-        for number, segment in reversed(segments):
-            outside = set(segment.inputs)
-            touched = [each for op in segment.operators for each in layouts.outputs(op) + layouts.inputs(op)]
-            operands = [operand for operand in dict.fromkeys(touched) if operand[0] in outside]
-            made = [operand for operand in dict.fromkeys(touched) if operand[0] not in outside]
-            results = [operand for operand in made if operand in later]
-            converted = tuple(
-                operand != layouts.as_made(operand[0]) for operand in operands if operand[0].kind == "weight"
+        calls = []
+        read_later = self._with_sources(final)
+        for number, segment in reversed(segments.items()):
+            operands, made = self._operands_of(segment)
+            results = [operand for operand in made if operand in read_later]
+            weights = [operand for operand in operands if operand.value.kind == "weight"]
+            code_key = CodeKey(
+                segment.kind,
+                returned=tuple(operand in read_later for operand in made),
+                converted=tuple(map(self._layouts.is_converted, weights)),
             )
-            likeness = segment.kind, tuple(operand in later for operand in made), converted
-            done_with = self._with_sources(operands) - later
-            later |= done_with
-            recomputed = segment.is_block and segment.name in layouts.program.recomputed
-            calls.append(Call(number, segment, operands, results, done_with, recomputed, likeness))
+            last_uses = self._with_sources(operands) - read_later
+            read_later |= last_uses
+            recomputed = segment.is_block and segment.name in self._layouts.program.recomputed
+            calls.append(SegmentCall(number, segment, operands, results, last_uses, recomputed, code_key))
         return calls[::-1]
 
-    def _with_sources(self, operands: Sequence[Operand]) -> set[Operand]:
-        return {*operands, *(self.layouts.as_made(value) for value, _ in operands)}
+    def _operands_of(self, segment: Segment) -> tuple[list[Operand], list[Operand]]:
+        """Those that come from outside the segment, and those that it makes, each in the order of first use."""
+        touched: dict[Operand, None] = {}
+        for op in segment.operators:
+            touched.update(dict.fromkeys(self._layouts.outputs(op) + self._layouts.inputs(op)))
+        inputs = set(segment.inputs)
+        from_outside = []
+        made = []
+        for operand in touched:
+            if operand.value in inputs:
+                from_outside.append(operand)
+            else:
+                made.append(operand)
+        return from_outside, made
+
+    def _with_sources(self, operands: Iterable[Operand]) -> set[Operand]:
+        found = set()
+        for operand in operands:
+            found |= {operand, self._layouts.as_made(operand.value)}
+        return found
+
+
+def _stage_of_each_value(program: Program) -> dict[Value, int]:
+    made_in: dict[Value, int] = {}
+    for stage, segment in zip(program.stages, program.segments, strict=True):
+        for op in segment.operators:
+            made_in.update(dict.fromkeys(op.outputs, stage))
+    return made_in
+
+
+def _last_reading_stages(program: Program) -> dict[Value, int]:
+    """For each value, the last stage that needs it. The graph's outputs must reach the very last."""
+    last = {value: max(stages) for value, stages in stages_using(program.segments, program.stages).items()}
+    for value in program.graph.outputs.values():
+        last[value] = max(program.stages)
+    return last

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import torch
@@ -21,12 +22,12 @@ class Copier:
         """A function that makes later operators wait for the uploads so far."""
         return lambda: None
 
-    def download(self, grad: Tensor, home: Tensor, accumulate: bool) -> None:
-        """Put ``grad`` in ``home``, or add it. ``grad`` is used up."""
+    def download(self, grad: Tensor, target: Tensor, accumulate: bool) -> None:
+        """Put ``grad`` in ``target``, or add it. ``grad`` is used up."""
         if accumulate:
-            home.add_(grad)
+            target.add_(grad)
         else:
-            home.copy_(grad)
+            target.copy_(grad)
 
     def finish(self) -> None:
         """Wait until the host can read what was downloaded."""
@@ -39,35 +40,38 @@ class StreamCopier(Copier):
     the main one before it writes, and the main one waits for it before a tensor that it reads is freed.
     """
 
-    def __init__(self, device: torch.device, in_flight_bytes: int) -> None:
-        self._device, self._in_flight_bytes = device, in_flight_bytes
-        self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
-        self._leaving: list[tuple[Tensor, torch.cuda.Event]] = []
+    def __init__(self, device: torch.device, max_in_flight_bytes: int) -> None:
+        self._device = device
+        self._max_in_flight_bytes = max_in_flight_bytes
+        self._upload_stream = torch.cuda.Stream(device)
+        self._download_stream = torch.cuda.Stream(device)
+        # Each gradient that is being read, oldest first, with the event after which it may be freed.
+        self._downloads: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
     @contextlib.contextmanager
     def uploading(self) -> Iterator[None]:
-        self._up.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._up):
+        self._upload_stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._upload_stream):
             yield
 
     def uploaded(self) -> Callable[[], None]:
-        event = self._up.record_event()
+        event = self._upload_stream.record_event()
         return lambda: torch.cuda.current_stream(self._device).wait_event(event)
 
-    def download(self, grad: Tensor, home: Tensor, accumulate: bool) -> None:
+    def download(self, grad: Tensor, target: Tensor, accumulate: bool) -> None:
         main = torch.cuda.current_stream(self._device)
-        while sum(tensor.nbytes for tensor, _ in self._leaving) > self._in_flight_bytes:
-            main.wait_event(self._leaving[0][1])
-            del self._leaving[0]
-        self._down.wait_stream(main)
-        with torch.cuda.stream(self._down):
+        while sum(tensor.nbytes for tensor, _ in self._downloads) > self._max_in_flight_bytes:
+            main.wait_event(self._downloads[0][1])
+            self._downloads.popleft()
+        self._download_stream.wait_stream(main)
+        with torch.cuda.stream(self._download_stream):
             if accumulate:
                 # Adding on the host would mean waiting for this gradient first.
-                grad.add_(home.to(self._device, non_blocking=True))
-            home.copy_(grad, non_blocking=True)
-        self._leaving.append((grad, self._down.record_event()))
+                grad.add_(target.to(self._device, non_blocking=True))
+            target.copy_(grad, non_blocking=True)
+        self._downloads.append((grad, self._download_stream.record_event()))
 
     def finish(self) -> None:
-        if self._leaving:
-            self._down.synchronize()
-            self._leaving.clear()
+        if self._downloads:
+            self._download_stream.synchronize()
+            self._downloads.clear()

@@ -1,193 +1,179 @@
-"""Give each operator the weight that it needs, and collect that weight's gradient in fp32."""
+"""Give each operator the weight that it needs, and collect that weight's gradient in fp32.
+
+Autograd never sees the parameter, whose `.grad` would have the shard's shape and dtype. It sees a node of ours in its
+place: `_Fetch` here, or those in `layers`. Each node's backward ends in `Fetcher.accumulate`.
+"""
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from colo import compat
 from colo.comm import pool
 from colo.errors import ColoError
-from colo.kernels.operators import as_rows
-from colo.kernels.products import add_product, wide_product
-from colo.parallel.weights.collectives import ManagedWeight, WeightCollectives
+from colo.parallel.weights.cast_cache import CastCache
+from colo.parallel.weights.collectives import WeightCollectives
+from colo.parallel.weights.managed_weight import ManagedWeight
 from colo.parallel.weights.prefetch import Prefetcher
 from colo.tensor import PARTIAL_SUM, Conversion, ShardingSpec, rebuildable
 from colo.tensor.conversion import Converted
 from colo.tensor.spec import gradient_layout, value_layout
 
 
-class _Narrowed(NamedTuple):
-    source: weakref.ref[Tensor]
-    version: int
-    copy: Tensor  # held for as long as its source lives
-
-
 class Fetcher:
-    """Lowered graphs call it directly, and eager code through `FetchOnUse`. Autograd never keeps a fetched copy."""
+    """The one door to managed weights. Lowered graphs call it directly, and eager code through `FetchOnUse`.
 
-    def __init__(self, traffic: WeightCollectives, device: torch.device, narrow_products: bool) -> None:
-        self._traffic, self._device = traffic, device
-        self.prefetcher = Prefetcher(traffic)
-        self.narrow_products = narrow_products  # keep the operands and results of fp32 products in bf16
-        self.deferred: list[Callable[[], None]] | None = None  # where a zero-bubble schedule wants weight gradients
-        self.most_waiting = 0
+    Autograd never keeps a fetched copy: backward fetches the weight again.
+    """
+
+    def __init__(
+        self, collectives: WeightCollectives, device: torch.device, bf16_activations: bool, max_delayed: int
+    ) -> None:
+        """Up to ``max_delayed`` weight gradients may wait, to be computed while backward waits for a collective."""
+        self._collectives = collectives
+        self._device = device
+        self._prefetcher = Prefetcher(collectives)
+        self.casts = CastCache()
+        self.bf16_activations = bf16_activations  # whether fp32 products keep their inputs and results in bf16
         self.in_forward = False
-        self._waiting: deque[Callable[[], None]] = deque()
-        # Gradients bypass `.grad`. This input only makes autograd call back.
+        # Where a zero-bubble schedule wants the weight gradients of this backward pass, to compute them in a later one.
+        self.deferred: list[Callable[[], None]] | None = None
+        self._delayed: deque[Callable[[], None]] = deque()
+        self._max_delayed = max_delayed
+        # Autograd calls a node's backward only if one of its inputs needs a gradient. This input never gets one.
         self._anchor = torch.zeros((), device=device, requires_grad=True)
-        self._blank = torch.zeros((), device=device)
-        self._narrowed: _Narrowed | None = None
-        self._trusts_versions = True
+        self._zero = torch.zeros((), device=device)
+
+    def begin_step(self, training: bool) -> None:
+        self._prefetcher.begin_step(training)
+        self._delayed.clear()
+
+    def finish_step(self) -> None:
+        self._prefetcher.finish_step()
 
     def distrust_versions(self) -> None:
         """A write through `.data` leaves a tensor's version as it was, so no 16-bit copy may stand in for it later."""
-        self._trusts_versions = self.narrow_products = False
+        self.casts.enabled = False
+        self.bf16_activations = False
 
-    def begin(self, training: bool) -> None:
-        self.prefetcher.begin(training)
-        self._waiting.clear()
+    # Forward
 
-    def require_own_backward(self) -> None:
-        if self.in_forward:
-            raise ColoError(
-                "The model runs autograd inside its forward, which colo cannot follow through weights that are "
-                "sharded, offloaded or in 16 bits. Use parallel=ddp and precision=fp32."
-            )
-
-    def product_dtype(self, otherwise: torch.dtype = torch.float32) -> torch.dtype:
-        kind = self._device.type
-        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else otherwise
+    def value(self, weight: ManagedWeight, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight in `used_shape`, outside autograd. By default it has its stored dtype."""
+        tensor = self._prefetcher.get(weight)
+        if dtype is None:
+            return tensor
+        if dtype is torch.float32 and tensor is weight.store.value:
+            return weight.store.widened()
+        return pool.cast(tensor, dtype)
 
     def fetch(self, weight: ManagedWeight, for_product: bool = False) -> Tensor:
-        """The weight as a plain tensor whose gradient comes back here.
+        """The weight as a plain tensor whose gradient comes back to `accumulate`.
 
-        It is fp32, unless it is ``for_product`` under autocast, which would only narrow it again.
+        It is fp32, unless it is ``for_product`` under autocast, which would only cast it to 16 bits again.
         """
         stored = weight.store.value
-        dtype = stored.dtype if for_product and self.product_dtype() is stored.dtype else torch.float32
-        tensor = _Fetch.apply(self.track(weight), self, weight, dtype)
+        dtype = torch.float32
+        if for_product and self.product_dtype() is stored.dtype:
+            dtype = stored.dtype
+        tensor = _Fetch.apply(self.register_use(weight), self, weight, dtype)
         if not compat.same_storage(tensor, stored):
             rebuildable(tensor, lambda: self.value(weight, dtype))
         return tensor
 
     def fetch_whole(self, weight: ManagedWeight) -> Tensor:
         """Collective: as `fetch`, for a weight that a plan has split, and code that all ranks run on the same rows."""
-        mesh, used = weight.spec.mesh, weight.layout.used
-        whole, partial = ShardingSpec.split(mesh), ShardingSpec(mesh, (PARTIAL_SUM,) * mesh.ndim)
-        there = Conversion(ShardingSpec(mesh, value_layout(used)), whole, weight.shape)
-        back = Conversion(partial, ShardingSpec(mesh, gradient_layout(used)), weight.shape)
-        tensor = Converted.apply(self.fetch(weight), there, back)
-        if there.steps:
-            rebuildable(tensor, lambda: there(self.value(weight, torch.float32)))
+        mesh = weight.spec.mesh
+        used = ShardingSpec(mesh, value_layout(weight.layout.used))
+        used_grad = ShardingSpec(mesh, gradient_layout(weight.layout.used))
+        whole = ShardingSpec.split(mesh)
+        # Each rank's loss is divided by the number of ranks that run the same rows, so their gradients add up.
+        whole_grad = ShardingSpec(mesh, (PARTIAL_SUM,) * mesh.ndim)
+        forward = Conversion(used, whole, weight.shape)
+        backward = Conversion(whole_grad, used_grad, weight.shape)
+        tensor = Converted.apply(self.fetch(weight), forward, backward)
+        if forward.steps:
+            rebuildable(tensor, lambda: forward(self.value(weight, torch.float32)))
         return tensor
 
-    def blank(self, weight: ManagedWeight, whole: bool = False) -> Tensor:
+    def placeholder(self, weight: ManagedWeight, whole: bool = False) -> Tensor:
         """An fp32 tensor of the weight's shape, with no memory."""
-        return self._blank.expand(weight.shape if whole else weight.used_shape)
+        return self._zero.expand(weight.shape if whole else weight.used_shape)
 
-    def receiver(self, weight: ManagedWeight) -> Tensor:
-        """A `blank` whose gradient becomes the weight's. Autograd would round a 16-bit tensor's gradient to 16 bits."""
-        return _Fetch.apply(self.track(weight), self, weight, None)
+    def gradient_sink(self, weight: ManagedWeight) -> Tensor:
+        """A `placeholder` whose gradient becomes the weight's. That of a 16-bit tensor would be rounded to 16 bits."""
+        return _Fetch.apply(self.register_use(weight), self, weight, None)
 
-    def value(self, weight: ManagedWeight, dtype: torch.dtype | None = None) -> Tensor:
-        tensor, store = self.prefetcher.get(weight), weight.store
-        if tensor is store.value and dtype is torch.float32:
-            return store.widened()
-        return tensor if dtype is None else pool.cast(tensor, dtype)
+    def product_dtype(self, otherwise: torch.dtype = torch.float32) -> torch.dtype:
+        """Autocast's dtype, if it is on."""
+        if torch.is_autocast_enabled(self._device.type):
+            return torch.get_autocast_dtype(self._device.type)
+        return otherwise
 
-    def project(self, x: Tensor, weight: ManagedWeight, bias: Tensor | None, transposed: bool) -> Tensor:
-        """A linear layer. Its backward adds straight into the gradient, with no weight-sized temporary."""
-        dtype = self.product_dtype(x.dtype)
-        bias = None if bias is None else bias.to(dtype)
-        result = _Project.apply(self.track(weight), self, weight, x, bias, transposed, dtype)
-        if self.narrow_products and result.dtype is torch.float32:
-            # Rounded now, so that backward sees the very values that forward used.
-            narrow = pool.copy(result.detach(), torch.bfloat16)
-            result.detach().copy_(narrow)
-            rebuildable(result, lambda: pool.copy(narrow, torch.float32))
-        return result
-
-    def look_up(self, ids: Tensor, weight: ManagedWeight, padding: int | None) -> Tensor:
-        """An embedding, likewise."""
-        return _LookUp.apply(self.track(weight), self, weight, ids, padding)
-
-    def multiply(
-        self, x: Tensor, weight: ManagedWeight, transposed: bool, bias: Tensor | None = None, wide: bool = False
-    ) -> Tensor:
-        """x [..., in] times the weight, which is [out, in], or [in, out] if ``transposed``. Outside autograd."""
-        matrix = self.value(weight, x.dtype)
-        operands = as_rows(x), matrix if transposed else matrix.T
-        result = wide_product(*operands) if wide else pool.product(*operands, bias)
-        # Resized and not viewed: autograd forbids changing a returned view in place, and will not add into one.
-        return result.resize_(*x.shape[:-1], result.shape[1])
-
-    def add_outer_product(self, weight: ManagedWeight, x: Tensor, grad: Tensor, transposed: bool) -> None:
-        """Add a linear layer's share to its weight's gradient, given its input and its result's gradient."""
-        x, rows = pool.cast(as_rows(x), grad.dtype), as_rows(grad)
-        left, right = (x.T, rows) if transposed else (rows.T, x)
-        self.accumulate(weight, lambda: wide_product(left, right), lambda total: add_product(total, left, right))
-
-    def accumulate(self, weight: ManagedWeight, first: Callable[[], Tensor], more: Callable[[Tensor], Any]) -> None:
-        """Start the weight's gradient with ``first()``, or add to it with ``more``."""
-        if weight.unreduced is None:
-            weight.unreduced = first()
-        else:
-            more(weight.unreduced)
-        if self._traffic.gradient_added(weight):
-            self.prefetcher.done_with(weight)
-
-    def put_off(self, weight_gradient: Callable[[], None]) -> None:
-        """Nothing in backward needs a weight's gradient, so a few can wait to fill the time of a collective."""
-        (self._waiting if self.deferred is None else self.deferred).append(weight_gradient)
-        self.catch_up(self.most_waiting)
-
-    def catch_up(self, leave: int = 0) -> None:
-        with torch.no_grad():
-            while len(self._waiting) > leave:
-                self._waiting.popleft()()
-
-    def narrow(self, tensor: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        """A 16-bit copy, shared by the products that read the same tensor one after another."""
-        if tensor.dtype is dtype:
-            return tensor.detach()
-        if not self._trusts_versions:
-            return pool.copy(tensor.detach(), dtype)
-        last, version = self._narrowed, compat.version_of(tensor)
-        if last is None or last.source() is not tensor or last.version != version or last.copy.dtype is not dtype:
-            self._narrowed = None
-            last = self._narrowed = _Narrowed(
-                weakref.ref(tensor, self._forget), version, pool.copy(tensor.detach(), dtype)
-            )
-        return last.copy
-
-    def _forget(self, source: weakref.ref[Tensor]) -> None:
-        if self._narrowed and self._narrowed.source is source:
-            self._narrowed = None
-
-    def track(self, weight: ManagedWeight) -> Tensor | None:
-        """Count one more use that backward will come to. Returns an input for its autograd node, if it gets one."""
+    def register_use(self, weight: ManagedWeight) -> Tensor | None:
+        """Count one more use that backward will come to. Returns an input for its autograd node, if it needs one."""
         if not (weight.trainable and torch.is_grad_enabled()):
             return None
-        weight.open_uses += not compat.in_backward()
+        if not compat.in_backward():  # a recomputation only repeats a use that is counted already
+            weight.pending_uses += 1
         return self._anchor
+
+    # Backward
+
+    def accumulate(self, weight: ManagedWeight, first: Callable[[], Tensor], add: Callable[[Tensor], Any]) -> None:
+        """Take one use's term of the gradient: ``first()`` makes it, or ``add(total)`` adds it to earlier ones."""
+        if weight.unreduced_grad is None:
+            weight.unreduced_grad = first()
+        else:
+            add(weight.unreduced_grad)
+        is_complete = self._collectives.gradient_added(weight)
+        if is_complete:
+            self._prefetcher.done_with(weight)
+
+    def schedule_weight_gradient(self, compute: Callable[[], None]) -> None:
+        """Run ``compute`` now or later. Nothing in backward needs a weight's gradient, so it can fill idle time."""
+        if self.deferred is None:
+            self._delayed.append(compute)
+        else:
+            self.deferred.append(compute)
+        self.run_delayed(leave=self._max_delayed)
+
+    def run_delayed(self, leave: int = 0) -> None:
+        """Compute the weight gradients that have waited longest, until no more than ``leave`` are left."""
+        with torch.no_grad():
+            while len(self._delayed) > leave:
+                self._delayed.popleft()()
+
+    def refuse_autograd_in_forward(self) -> None:
+        """Every backward that reaches a weight adds to its gradient, even one that the model runs for its own ends."""
+        if self.in_forward:
+            raise ColoError(
+                "The model runs autograd inside its forward, which colo cannot follow through weights that are "
+                "sharded, offloaded or in 16 bits. Use parallel=ddp and precision=fp32."
+            )
 
 
 class _Fetch(torch.autograd.Function):
+    """Gives the weight in ``dtype``, or a placeholder if that is None."""
+
     @staticmethod
-    def forward(ctx: Any, anchor: Any, fetcher: Fetcher, weight: ManagedWeight, dtype: torch.dtype | None) -> Tensor:
-        ctx.fetcher, ctx.weight = fetcher, weight
-        return (fetcher.blank(weight) if dtype is None else fetcher.value(weight, dtype)).detach()
+    def forward(
+        ctx: Any, anchor: Tensor | None, fetcher: Fetcher, weight: ManagedWeight, dtype: torch.dtype | None
+    ) -> Tensor:
+        ctx.fetcher = fetcher
+        ctx.weight = weight
+        if dtype is None:
+            return fetcher.placeholder(weight).detach()
+        return fetcher.value(weight, dtype).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        ctx.fetcher.require_own_backward()
+        ctx.fetcher.refuse_autograd_in_forward()
 
         def first() -> Tensor:
             # Autograd may hand the same tensor to another node, unless its maker says otherwise.
@@ -197,68 +183,3 @@ class _Fetch(torch.autograd.Function):
 
         ctx.fetcher.accumulate(ctx.weight, first, lambda total: total.add_(grad))
         return None, None, None, None
-
-
-class _Project(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        anchor: Any,
-        fetcher: Fetcher,
-        weight: ManagedWeight,
-        x: Tensor,
-        bias: Any,
-        transposed: bool,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        ctx.fetcher, ctx.weight, ctx.transposed = fetcher, weight, transposed
-        # Autograd would widen x's gradient in a pass of its own. A GPU's product can write it wide at once.
-        ctx.wide = x.is_cuda and x.dtype is torch.float32
-        ctx.remake, *sources = getattr(x, "made_from", (Tensor.detach,))
-        x = fetcher.narrow(x, dtype) if dtype.itemsize == 2 else x.to(dtype)
-        if anchor is not None:
-            ctx.save_for_backward(*sources or [fetcher.narrow(x) if fetcher.narrow_products else x])
-        return fetcher.multiply(x, weight, transposed, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        fetcher, weight, transposed = ctx.fetcher, ctx.weight, ctx.transposed
-        fetcher.require_own_backward()
-        trains, _, _, needs_x, needs_bias, *_ = ctx.needs_input_grad
-        remake, saved = ctx.remake, ctx.saved_tensors
-        if trains and fetcher.deferred is not None and len(saved) > 1:
-            # The wait will be long, so hold no more than the input itself.
-            x = remake(*saved)
-            remake, saved = Tensor.detach, [fetcher.narrow(x) if fetcher.narrow_products else x]
-            del x
-        rows = as_rows(grad)
-        x_grad = None
-        if needs_x:
-            x_grad = fetcher.multiply(rows, weight, not transposed, wide=ctx.wide)
-            x_grad.resize_(*grad.shape[:-1], x_grad.shape[1])
-        if trains:
-            fetcher.put_off(lambda: fetcher.add_outer_product(weight, remake(*saved), rows, transposed))
-        return None, None, None, x_grad, rows.sum(0) if needs_bias else None, None, None
-
-
-class _LookUp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Any, fetcher: Fetcher, weight: ManagedWeight, ids: Tensor, padding: Any) -> Tensor:
-        ctx.fetcher, ctx.weight, ctx.padding = fetcher, weight, padding
-        ctx.save_for_backward(ids)
-        return F.embedding(ids, fetcher.value(weight)).float().detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        ctx.fetcher.require_own_backward()
-        shape = ctx.weight.used_shape
-        ids, rows = ctx.saved_tensors[0].reshape(-1).long(), grad.reshape(-1, shape[1])
-        if ctx.padding is not None:
-            rows = rows.masked_fill((ids == ctx.padding % shape[0])[:, None], 0.0)
-
-        def add(total: Tensor) -> Tensor:
-            # Each of these adds in a fixed order on its own device only.
-            return total.index_add_(0, ids, rows) if total.is_cpu else total.index_put_((ids,), rows, accumulate=True)
-
-        ctx.fetcher.accumulate(ctx.weight, lambda: add(pool.empty(shape, rows).zero_()), add)
-        return None, None, None, None, None

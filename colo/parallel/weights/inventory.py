@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,52 +17,84 @@ from colo.reparam import derived_weights
 from colo.tensor.modules import owner, put
 
 
+class _DerivedPart(NamedTuple):
+    """One of the tensors that a reparameterized weight is computed from."""
+
+    name: str  # the derived weight's name, then the part's
+    is_main: bool  # whether it stands for the weight itself, as LoRA's base does
+
+
 class Inventory:
+    """Lists each tensor once, however many modules hold it.
+
+    A tensor is named by its first path in the model, and a part of a reparameterized weight after that weight.
+    """
+
     def __init__(self, model: nn.Module) -> None:
         self.derived = derived_weights(model)
-        parts = {path: (name, part) for name, weight in self.derived.items() for part, path in weight.parts.items()}
         self.weights: dict[str, Entry] = {}
         self.buffers: dict[str, Entry] = {}
-        self.aliases = {other: name for name, d in self.derived.items() for other in d.aliases if other != name}
+        self.saved_buffers: list[str] = []  # the names of those that belong in a state dict
+        self.aliases: dict[str, str] = {}  # from each further path of a tied tensor to its name
+        self._parts: dict[str, _DerivedPart] = {}  # by path
+
+        for name, derived in self.derived.items():
+            for part, path in derived.parts.items():
+                self._parts[path] = _DerivedPart(f"{name}.{part}", part == derived.main)
+            for alias in derived.aliases:
+                if alias != name:
+                    self.aliases[alias] = name
         for tensor, paths in _by_identity(model.named_parameters(remove_duplicate=False)):
-            if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-                raise ColoError(
-                    f"{paths[0]} is {tensor.dtype}, and colo trains fp32 weights. Call model.float() first."
-                )
-            if compat.has_gradient_hooks(tensor):
-                raise ColoError(f"{paths[0]} has a gradient hook, which colo would lose when it replaces the weight.")
-            name, matrix = paths[0], is_matrix(owner(model, paths[0])[0], tensor.shape)
-            if found := next((parts[path] for path in paths if path in parts), None):
-                name, matrix = ".".join(found), matrix and found[1] == self.derived[found[0]].main
-            else:
-                self.aliases.update(dict.fromkeys(paths[1:], name))
-            self.weights[name] = Entry(name, paths, tuple(tensor.shape), tensor.requires_grad, matrix)
+            self._add_weight(model, tensor, paths)
         for tensor, paths in _by_identity(model.named_buffers(remove_duplicate=False)):
-            name = next((".".join(parts[path]) for path in paths if path in parts), paths[0])
-            self.buffers[name] = Entry(name, paths, tuple(tensor.shape))
-        self.saved_buffers = [name for name, entry in self.buffers.items() if _is_persistent(model, entry.paths[0])]
-        for name in self.saved_buffers:
-            if name == self.buffers[name].paths[0]:
-                self.aliases.update(dict.fromkeys(self.buffers[name].paths[1:], name))
+            self._add_buffer(model, tensor, paths)
 
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for name, entry in self.weights.items() if entry.trainable}
 
+    def _add_weight(self, model: nn.Module, tensor: Tensor, paths: tuple[str, ...]) -> None:
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise ColoError(f"{paths[0]} is {tensor.dtype}, and colo trains fp32 weights. Call model.float() first.")
+        if compat.has_gradient_hooks(tensor):
+            raise ColoError(f"{paths[0]} has a gradient hook, which colo would lose when it replaces the weight.")
+        module, _ = owner(model, paths[0])
+        matrix = is_matrix(module, tensor.shape)
+        if part := self._part_at(paths):
+            name = part.name
+            matrix = matrix and part.is_main
+        else:
+            name = paths[0]
+            self.aliases.update(dict.fromkeys(paths[1:], name))
+        self.weights[name] = Entry(name, paths, tuple(tensor.shape), tensor.requires_grad, matrix)
 
-def _by_identity(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
-    tensors, paths = {}, defaultdict(list)
-    for path, tensor in named:
-        tensors[id(tensor)] = tensor
-        paths[id(tensor)].append(path)
-    return ((tensor, tuple(paths[key])) for key, tensor in tensors.items())
+    def _add_buffer(self, model: nn.Module, tensor: Tensor, paths: tuple[str, ...]) -> None:
+        part = self._part_at(paths)
+        name = part.name if part else paths[0]
+        self.buffers[name] = Entry(name, paths, tuple(tensor.shape))
+        if compat.buffer_is_saved(*owner(model, paths[0])):
+            self.saved_buffers.append(name)
+            if name == paths[0]:
+                self.aliases.update(dict.fromkeys(paths[1:], name))
 
-
-def _is_persistent(model: nn.Module, path: str) -> bool:
-    module, attribute = owner(model, path)
-    return attribute not in module._non_persistent_buffers_set
+    def _part_at(self, paths: tuple[str, ...]) -> _DerivedPart | None:
+        for path in paths:
+            if path in self._parts:
+                return self._parts[path]
+        return None
 
 
 def install(model: nn.Module, entry: Entry, tensor: Tensor) -> None:
     """Put one tensor in all of an entry's places, so that ties hold."""
     for path in entry.paths:
         put(model, path, tensor)
+
+
+def _by_identity(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
+    """Each tensor once, with all of its paths."""
+    tensors = {}
+    paths = defaultdict(list)
+    for path, tensor in named:
+        tensors[id(tensor)] = tensor
+        paths[id(tensor)].append(path)
+    for key, tensor in tensors.items():
+        yield tensor, tuple(paths[key])

@@ -6,83 +6,105 @@ import math
 
 from torch import Tensor
 
-from colo.parallel.weights.collectives import ManagedWeight, PendingGather, WeightCollectives
+from colo.parallel.weights.collectives import WeightCollectives
+from colo.parallel.weights.gatherer import PendingGather
+from colo.parallel.weights.managed_weight import ManagedWeight
 
-# How many recorded uses a step may skip and still be recognised.
-_LOOKAHEAD = 64
+_LOOKAHEAD = 64  # how many uses of the trace a step may skip and still be recognised
+_UNFORESEEN = -1  # the position of a use that is not in the trace
 
 
 class Prefetcher:
-    """The record is only a hint: a use that it did not foresee is gathered on the spot."""
+    """Hands out gathered weights, and frees each after its last use in the bucket that it came in.
 
-    def __init__(self, traffic: WeightCollectives) -> None:
-        self._traffic = traffic
-        self._records: dict[bool, list[ManagedWeight]] = {}
-        self.begin(training=True)
+    The trace lists every use of a weight in the last step, forward and backward. It is only a hint: a use that it did
+    not foresee is gathered on the spot. Three positions move along it::
 
-    def begin(self, training: bool) -> None:
-        self._arrivals: dict[ManagedWeight, PendingGather] = {}
-        self._last_use: dict[ManagedWeight, float] = {}  # the place in the record after which a weight is dropped
-        self._expected = self._records.get(training, [])
-        self._seen: list[ManagedWeight] = []
+        ... used ... | bucket in use ... | next bucket, in flight | not asked for yet ...
+                          ^ _cursor      ^ _bucket_start          ^ _horizon
+    """
+
+    def __init__(self, collectives: WeightCollectives) -> None:
+        self._collectives = collectives
+        self._traces: dict[bool, list[ManagedWeight]] = {}  # one for training, and one for evaluation
+        self.begin_step(training=True)
+
+    def begin_step(self, training: bool) -> None:
         self._training = training
+        self._trace = self._traces.get(training, [])
+        self._next_trace: list[ManagedWeight] = []
+        self._gathers: dict[ManagedWeight, PendingGather] = {}
+        self._last_use: dict[ManagedWeight, float] = {}  # the position after which each gathered weight is freed
         self._cursor = self._bucket_start = self._horizon = 0
 
-    def finish(self) -> None:
-        self._records[self._training] = self._seen
-        for weight in list(self._arrivals):
-            self._drop(weight)
+    def finish_step(self) -> None:
+        self._traces[self._training] = self._next_trace
+        for weight in list(self._gathers):
+            self._free(weight)
 
     def get(self, weight: ManagedWeight) -> Tensor:
-        """The weight as operators see it, in its stored dtype."""
-        if not self._traffic.must_travel(weight):
-            return self._traffic.resident(weight)
-        self._seen.append(weight)
-        place = self._find(weight)
-        if place is not None:
-            if place > self._cursor:
-                for skipped in [other for other, last in self._last_use.items() if last < place]:
-                    self._drop(skipped)
-            self._cursor = place + 1
-            if place >= self._horizon:
-                self._horizon = place
-                self._request_bucket()
-        if weight not in self._arrivals:
-            self._request({weight: -1})
-        tensor = self._arrivals[weight].tensors[weight]
+        """The weight in `used_shape` and in its stored dtype. Its memory may be freed once the caller lets go."""
+        if not self._collectives.needs_gather(weight):
+            return self._collectives.gatherer.shard_on_device(weight)
+        self._next_trace.append(weight)
+        position = self._position_of(weight)
+        if position != _UNFORESEEN:
+            self._advance_to(position)
+        if weight not in self._gathers:
+            self._gather({weight: _UNFORESEEN})
+        tensor = self._gathers[weight].tensor_of(weight)
         if self._last_use[weight] < self._cursor:
-            self._drop(weight)
-        if place is not None and place >= self._bucket_start:
-            self._request_bucket()
+            self._free(weight)
+        if position >= self._bucket_start:
+            # The newest bucket has come into use, so the next one can travel while this one computes.
+            self._gather_next_bucket()
         return tensor
 
     def done_with(self, weight: ManagedWeight) -> None:
-        """This step will not use the weight again."""
-        if weight.layout.kept and weight in self._arrivals:
-            self._drop(weight)
+        """This step will not use the weight again, so even one that is gathered once a step can go."""
+        if weight.layout.kept and weight in self._gathers:
+            self._free(weight)
 
-    def _find(self, weight: ManagedWeight) -> int | None:
-        ahead = range(self._cursor, min(self._cursor + _LOOKAHEAD, len(self._expected)))
-        return next((place for place in ahead if self._expected[place] is weight), None)
+    def _position_of(self, weight: ManagedWeight) -> int:
+        """Where the trace next has this weight."""
+        for position in range(self._cursor, min(self._cursor + _LOOKAHEAD, len(self._trace))):
+            if self._trace[position] is weight:
+                return position
+        return _UNFORESEEN
 
-    def _request_bucket(self) -> None:
-        self._bucket_start, size = self._horizon, 0
-        uses: dict[ManagedWeight, int] = {}
-        while self._horizon < len(self._expected):
-            weight = self._expected[self._horizon]
-            if weight not in uses and weight not in self._arrivals:
+    def _advance_to(self, position: int) -> None:
+        if position > self._cursor:
+            # This step has skipped some uses, so weights may have been gathered for nothing.
+            for weight, last_use in list(self._last_use.items()):
+                if last_use < position:
+                    self._free(weight)
+        self._cursor = position + 1
+        if position >= self._horizon:
+            self._horizon = position
+            self._gather_next_bucket()
+
+    def _gather_next_bucket(self) -> None:
+        """Move the horizon on by one bucket. Weights that are here already take no room in it."""
+        self._bucket_start = self._horizon
+        last_uses: dict[ManagedWeight, int] = {}
+        size = 0
+        while self._horizon < len(self._trace):
+            weight = self._trace[self._horizon]
+            if weight not in last_uses and weight not in self._gathers:
                 size += weight.used_numel * weight.store.value.element_size()
-                if uses and size > self._traffic.bucket_bytes:
+                if last_uses and size > self._collectives.bucket_bytes:
                     break
-            uses[weight] = self._horizon
+            last_uses[weight] = self._horizon
             self._horizon += 1
-        self._request(uses)
+        self._gather(last_uses)
 
-    def _request(self, last_uses: dict[ManagedWeight, int]) -> None:
-        if missing := [weight for weight in last_uses if weight not in self._arrivals]:
-            self._arrivals.update(self._traffic.gather(missing))
-        for weight, place in last_uses.items():
-            self._last_use[weight] = math.inf if weight.layout.kept else place
+    def _gather(self, last_uses: dict[ManagedWeight, int]) -> None:
+        missing = [weight for weight in last_uses if weight not in self._gathers]
+        if missing:
+            self._gathers.update(self._collectives.gather(missing))
+        for weight, position in last_uses.items():
+            self._last_use[weight] = math.inf if weight.layout.kept else position
 
-    def _drop(self, weight: ManagedWeight) -> None:
-        del self._arrivals.pop(weight).tensors[weight], self._last_use[weight]
+    def _free(self, weight: ManagedWeight) -> None:
+        self._gathers.pop(weight).free(weight)
+        del self._last_use[weight]

@@ -13,7 +13,7 @@ from colo.pipeline.weight_runtime import WeightRuntime
 from colo.precision.stores import Memory, Store
 from colo.tensor import LocalShard, ShardingSpec
 
-ReadShare = Callable[[str, ShardingSpec], Tensor]  # this rank's share of a weight's starting value, in fp32
+ReadShare = Callable[[str, ShardingSpec], Tensor]  # this rank's shard of a weight's starting value, in fp32
 
 
 @dataclass(eq=False)
@@ -21,33 +21,38 @@ class Weight:
     """One weight, tied or not: this rank's shard of it and of its fully reduced fp32 gradient."""
 
     name: str
-    shape: tuple[int, ...]
-    spec: ShardingSpec
+    shape: tuple[int, ...]  # of the whole weight
+    spec: ShardingSpec  # how it is stored on the mesh
     trainable: bool
-    store: Store
-    memory: Memory
-    grad: Tensor | None = None
+    store: Store  # `store.value` is the shard that operators read, perhaps in 16 bits
+    memory: Memory  # where the store lies: on the device, on the host or on disk
+    grad: Tensor | None = None  # shaped like the shard. None if no rank used the weight, so that the update skips it
 
     def read(self) -> Tensor:
-        exact = self.store.read()
+        """The shard's master value, in fp32."""
+        master = self.store.read()
         if self.memory.offloaded:
-            exact = exact.clone()
+            master = master.clone()
             self.memory.release(*self.store.tensors)
-        return exact
+        return master
 
-    def write(self, exact: Tensor) -> None:
-        self.store.write(exact)
+    def write(self, master: Tensor) -> None:
+        self.store.write(master)
         self.memory.release(*self.store.tensors)
 
     def free(self) -> None:
         """Release the memory even where FSDP2 or a compiled block still refers to it."""
-        for tensor in (*self.store.tensors, *([] if self.grad is None else [self.grad])):
+        tensors = list(self.store.tensors)
+        if self.grad is not None:
+            tensors.append(self.grad)
+        for tensor in tensors:
             if tensor.untyped_storage().resizable():
                 tensor.untyped_storage().resize_(0)
         self.grad = None
         del self.store
 
     def shard(self) -> LocalShard:
+        """The shard as a checkpoint reads and writes it."""
         return LocalShard(self.shape, torch.float32, self.spec, self.read, self.write)
 
     def view_of(self, state: Tensor) -> LocalShard:
@@ -57,7 +62,7 @@ class Weight:
 
 
 class ShardedModel(WeightRuntime, Protocol):
-    """What the engine needs from a strategy."""
+    """What the engine needs from a strategy. `ManagedModel` and `FullyShardedModel` provide it."""
 
     weights: dict[str, Weight]
 
