@@ -39,7 +39,10 @@ logger = logging.getLogger(__name__)
 
 
 class StepResult(NamedTuple):
-    """The tensors are scalars on the device, equal on all ranks. Reading one waits for a GPU."""
+    """What one training step measured. The tensors are scalars on the device, equal on all ranks.
+
+    Reading one waits for a GPU, so a loop should read them only when it logs.
+    """
 
     loss: Tensor
     grad_norm: Tensor  # before clipping
@@ -47,13 +50,19 @@ class StepResult(NamedTuple):
 
 
 class EvalResult(NamedTuple):
+    """What one batch measured in evaluation mode."""
+
     loss: float  # the mean over targets
     targets: int
     metrics: dict[str, float]  # sums
 
 
 class Engine:
-    """Made by `prepare`. Its methods are collective, and each takes the whole global batch, the same on every rank."""
+    """Trains and evaluates a model that `prepare` has spread over the ranks.
+
+    Its methods are collective: every rank calls them in the same order. Each takes the whole global batch, the same on
+    every rank.
+    """
 
     def __init__(
         self,
@@ -67,24 +76,32 @@ class Engine:
         device: torch.device,
         example_batch: Any = None,
     ) -> None:
-        self.model, self.setup, self.plan, self.device = model, setup, plan, device
+        self.model = model
+        self.setup = setup
+        self.plan = plan
+        self.device = device
         self.optimizer = updater.optimizer
         self.steps = 0  # updates so far; with the seed, this fixes the dropout masks
         self.loss_scale = setup.precision.loss_scale(device)  # None unless the precision needs one
-        self.aliases = inventory.aliases
+        self.aliases = inventory.aliases  # a tied weight's other names, each with its first
         self.parameter_count = sum(entry.numel for entry in inventory.weights.values())
-        self._inventory, self._sharded, self._programs, self._updater = inventory, sharded, programs, updater
+        self.differences: list[str] = []  # the warnings, if any, of how this run differs from one device
+
+        self._inventory = inventory
+        self._sharded = sharded
+        self._programs = programs  # None where the model's own forward runs
+        self._updater = updater
         self._objective = objective_of(model, setup)
         self._shared_values = batches.SharedValues(setup.batch_dims)
         self._passes = Passes(self._objective, plan, sharded, programs, device, self.loss_scale)
         self._state = State(model, inventory, plan, sharded.weights, device)
         is_whole = plan.positions == 1 and not any(weight.spec.split_axes for weight in sharded.weights.values())
         self._optimizer_state = OptimizerState(updater, sharded.weights, is_whole=is_whole)
-        self._counted = [weight for weight in sharded.weights.values() if self._counts_in_norm(weight)]
-        self._result: StepResult | None = None
+        self._weights_in_norm = [weight for weight in sharded.weights.values() if self._counts_in_norm(weight)]
+        self._pending: StepResult | None = None  # of a `backward` whose gradient is not yet applied
         self._batch_checked = self._has_run = self._rehearsed = False
         self._pool = pool.reserve() if device.type == "cpu" and not setup.offload else None
-        self.differences: list[str] = []  # the warnings, if any, of how this run differs from one device
+
         for difference in plan.differences:
             self._warn(difference)
         if example_batch is not None:
@@ -102,22 +119,28 @@ class Engine:
             weight.grad = None
         with self._tuned():
             totals, targets = self._run(batch, training=True)
-            loss, square = self._passes.sum_over_ranks([totals.get("loss"), self._updater.squared_norm(self._counted)])
-        norm = square.sqrt() / self.loss_scale.value if self.loss_scale else square.sqrt()
-        self._result = StepResult(loss.float(), norm.float(), targets)
-        return self._result
+            own_square = self._updater.squared_norm(self._weights_in_norm)
+        # The step's only collective besides those of the passes.
+        loss, square = self._passes.sum_over_ranks([totals.get("loss"), own_square])
+        norm = square.sqrt()
+        if self.loss_scale:
+            norm = norm / self.loss_scale.value
+        self._pending = StepResult(loss.float(), norm.float(), targets)
+        return self._pending
 
     def update(self) -> None:
         """The second half of `step`: clip and apply the gradient."""
-        if self._result is None:
+        if self._pending is None:
             raise ColoError("There is no gradient to apply. Call backward(batch) before update().")
-        (loss, norm, _), self._result, limit = self._result, None, self.setup.clip_norm
+        result = self._pending
+        self._pending = None
+
         self._sharded.take_changes()
         with torch.no_grad(), self._tuned():
-            divisor = None if limit is None else ((norm + 1e-6) / limit).clamp(min=1.0)
-            skip = ~(loss + norm).isfinite()
+            # Both stay on the device, so that the host need not wait to learn whether to clip or skip.
+            divisor = self._gradient_divisor(result.grad_norm)
+            skip = ~(result.loss + result.grad_norm).isfinite()
             if self.loss_scale:
-                divisor = self.loss_scale.value if divisor is None else self.loss_scale.value * divisor
                 self.loss_scale.advance(overflowed=skip)
             self._updater.step(divisor, skip)
             self._state.advance_buffers()
@@ -135,16 +158,29 @@ class Engine:
         finally:
             for module, mode in modes.items():
                 module.training = mode
-        names = list(totals) or (self._programs.output_names if self._programs and targets else ["loss"])
-        sums = dict(zip(names, self._passes.sum_over_ranks([totals.get(name) for name in names]).tolist(), strict=True))
-        return EvalResult(sums.pop("loss"), targets, sums)
+
+        # Under a pipeline only the last stage has results, and the other ranks must add up as many zeros.
+        if totals:
+            names = list(totals)
+        elif self._programs and targets:
+            names = self._programs.output_names
+        else:
+            names = ["loss"]
+        sums = self._passes.sum_over_ranks([totals.get(name) for name in names])
+        metrics = dict(zip(names, sums.tolist(), strict=True))
+        loss = metrics.pop("loss")
+        return EvalResult(loss, targets, metrics)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Whole fp32 tensors on the CPU. For a model that does not fit there, use `full_tensors`."""
         tensors = dict(self.full_tensors())
-        return tensors | {alias: tensors[name] for alias, name in self.aliases.items() if name in tensors}
+        for alias, name in self.aliases.items():
+            if name in tensors:
+                tensors[alias] = tensors[name]
+        return tensors
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
+        """Set every weight and saved buffer from whole tensors. Each rank keeps its share."""
         self._sharded.take_changes()
         self._state.load(tensors)
 
@@ -157,7 +193,10 @@ class Engine:
     def full_gradients(self) -> Iterator[tuple[str, Tensor | None]]:
         """Between `backward` and `update`: each weight's whole gradient, before clipping."""
         scale = self.loss_scale.value.item() if self.loss_scale else 1.0
-        return ((name, grad if grad is None else grad.div_(scale)) for name, grad in self._state.full_gradients())
+        for name, gradient in self._state.full_gradients():
+            if gradient is not None:
+                gradient.div_(scale)
+            yield name, gradient
 
     def shards(self) -> dict[str, LocalShard]:
         """This rank's share of the weights and saved buffers."""
@@ -176,8 +215,15 @@ class Engine:
     def _own_rows(self, rows: int, training: bool) -> list[range]:
         """The runs of a global batch that this rank will read, if each of its micro-batches has targets."""
         split = self._passes.split_batch(np.ones(rows), training)
-        runs = [micro.rows if micro.share else range(0) for micro in split.mine]
-        return [self._programs.own_part(run) for run in runs] if self._programs else runs
+        runs = []
+        for micro_batch in split.mine:
+            if not micro_batch.share:
+                runs.append(range(0))  # a filler
+            elif self._programs:
+                runs.append(self._programs.own_part(micro_batch.rows))
+            else:
+                runs.append(micro_batch.rows)
+        return runs
 
     def timeline(self) -> dict[str, Any] | None:
         """Under a pipeline, the latest step's passes on each rank and its measured bubble."""
@@ -216,9 +262,19 @@ class Engine:
         if self._pool:
             self._pool.release_gaps()
 
+    def _gradient_divisor(self, norm: Tensor) -> Tensor | None:
+        """What the gradient is divided by, to clip it and to undo the loss scale. None if there is neither."""
+        divisor = None
+        if self.setup.clip_norm is not None:
+            divisor = ((norm + 1e-6) / self.setup.clip_norm).clamp(min=1.0)  # as torch's clip_grad_norm_
+        if self.loss_scale is None:
+            return divisor
+        return self.loss_scale.value if divisor is None else self.loss_scale.value * divisor
+
     def _run(self, batch: Any, training: bool) -> tuple[dict[str, Tensor], int]:
         """This rank's share of the loss and metrics, and the batch's number of targets."""
         self._sharded.take_changes()
+        # The trainer passes a GlobalBatch, which builds only the rows that are asked for.
         if not isinstance(batch, GlobalBatch):
             self._check_same_batch(batch)
             batch = self._objective.counted(batch, self._shared_values)
@@ -246,7 +302,10 @@ class Engine:
 
     def _rehearse(self, batch: WholeBatch) -> None:
         findings = Rehearsal(self.model, self.setup, self.plan, self._sharded, self._passes).run(batch)
-        if findings and (warning := remedy(findings, len(batch.counts), self.setup, self.plan, self._programs)):
+        if findings is None:
+            return
+        warning = remedy(findings, len(batch.counts), self.setup, self.plan, self._programs)
+        if warning:
             self._warn(warning)
 
     def _warn(self, difference: str) -> None:
@@ -257,19 +316,25 @@ class Engine:
         if not self._batch_checked and not _same_on_all_ranks(batch):
             raise ColoError(
                 "The ranks were given different batches. Pass the whole global batch on every rank, with no "
-                "DistributedSampler: the engine deals out the rows."
+                "DistributedSampler: the engine divides the rows."
             )
         self._batch_checked = True
 
     def _counts_in_norm(self, weight: Weight) -> bool:
-        """Of the ranks that hold the same elements one counts them, and different ones for different weights."""
-        mesh, position = self.plan.stage_mesh, world_rank() // self.plan.stage_mesh.size
+        """Whether this rank adds the weight's gradient to the global norm.
+
+        A replicated shard must count once. The replica is picked by a hash of the name, to spread the work.
+        """
+        mesh = self.plan.stage_mesh
         replicas = mesh.peers(set(mesh.active_axes) - set(weight.spec.split_axes))
         chosen = replicas[derive(weight.name) % len(replicas)]
+        # Several stages of a pipeline may hold a tied weight. The first of them counts it.
+        position = world_rank() // mesh.size
         return chosen == world_rank() and position == self.plan.holders(weight.name)[0]
 
 
 def _same_on_all_ranks(batch: Any) -> bool:
+    """Collective: compare a checksum of the batch's tensors."""
     if world_size() == 1:
         return True
     digest = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -19,7 +19,7 @@ from colo.kernels import attention
 from colo.parallel.weights.weight import ShardedModel
 from colo.pipeline.micro_batches import BatchSplit, GlobalBatch, split_batch
 from colo.pipeline.objective import Objective
-from colo.pipeline.runner import MicroBatchWork, Runner, WholeModel
+from colo.pipeline.runner import MicroBatchWork, Runner, Stage, WholeModel
 from colo.pipeline.timeline import Timeline
 from colo.pipeline.timetable import Timetable
 from colo.planner.plan import Plan
@@ -28,6 +28,8 @@ from colo.tensor.seeds import derive
 
 
 class Purpose(enum.Enum):
+    """Why a batch is run. The trials are those of the start-up check."""
+
     TRAINING = enum.auto()
     EVALUATION = enum.auto()
     TRIAL = enum.auto()  # the passes of training, on one micro-batch and not compiled
@@ -39,7 +41,10 @@ class Purpose(enum.Enum):
 
 
 class Passes:
-    """Every method but `split_batch` is collective."""
+    """Gives each micro-batch its stages and its seed, and hands them to the runner.
+
+    Every method but `split_batch` is collective.
+    """
 
     def __init__(
         self,
@@ -50,13 +55,18 @@ class Passes:
         device: torch.device,
         loss_scale: LossScale | None,
     ) -> None:
-        self._objective, self._plan, self._sharded, self._programs = objective, plan, sharded, programs
-        self._device, self._loss_scale = device, loss_scale
+        self._objective = objective
+        self._plan = plan
+        self._sharded = sharded
+        self._programs = programs
+        self._device = device
+        self._loss_scale = loss_scale
         self.timeline: Timeline | None = None  # of a pipeline's latest training step
 
     def split_batch(self, counts: np.ndarray, training: bool) -> BatchSplit:
+        """Divide the rows between data ranks and micro-batches. ``counts`` has each row's number of targets."""
         plan = self._plan
-        exact_count = bool(plan.pipeline and training)
+        exact_count = bool(plan.pipeline and training)  # a schedule is made for one number of micro-batches
         return split_batch(counts, plan.data_ranks, world_rank() % plan.data_ranks, plan.micro_batches, exact_count)
 
     def run(
@@ -68,17 +78,11 @@ class Passes:
         watching: AbstractContextManager[Any] | None = None,
     ) -> dict[str, Tensor]:
         """This rank's share of the loss and metrics. With backward, each weight is left with its reduced gradient."""
-        plan, with_metrics = self._plan, purpose is Purpose.EVALUATION
-        found = None
-        if self._programs:
-            found = self._programs.stages_for(batch, split, with_metrics, may_compile=purpose is Purpose.TRAINING)
-        if found is None:
-            copies = plan.stage_mesh.size // plan.data_ranks
-            own_forward = WholeModel(self._objective, self._device, with_metrics, copies)
-            found = [(batch.take(micro_batch.rows), {0: own_forward}) for micro_batch in split.mine]
-
+        plan = self._plan
+        found = self._inputs_and_stages(batch, split, purpose)
         work = []
         for number, (micro_batch, (inputs, stages)) in enumerate(zip(split.mine, found, strict=True)):
+            # Ranks that share rows must draw the same dropout masks, and ranks with other rows must not.
             own_seed = derive(*seed, world_rank() % plan.data_ranks, number)
             work.append(MicroBatchWork(inputs, micro_batch.share, own_seed, stages, self._objective.model))
         scale = self._loss_scale.value if self._loss_scale else None
@@ -91,8 +95,23 @@ class Passes:
     def sum_over_ranks(self, terms: list[Tensor | None]) -> Tensor:
         """The sum of each scalar, in float64. None counts as 0."""
         zero = torch.zeros((), dtype=torch.float64, device=self._device)
-        mine = torch.stack([zero if term is None else term.to(self._device, non_blocking=True) for term in terms])
-        return Group.world().all_reduce([mine]).wait()[0]
+        mine = []
+        for term in terms:
+            mine.append(zero if term is None else term.to(self._device, non_blocking=True))
+        return Group.world().all_reduce([torch.stack(mine)]).wait()[0]
+
+    def _inputs_and_stages(
+        self, batch: GlobalBatch, split: BatchSplit, purpose: Purpose
+    ) -> Sequence[tuple[Any, Mapping[int, Stage]]]:
+        """For each of this rank's micro-batches, its inputs and this rank's stages by their index."""
+        with_metrics = purpose is Purpose.EVALUATION
+        if self._programs:
+            lowered = self._programs.stages_for(batch, split, with_metrics, may_compile=purpose is Purpose.TRAINING)
+            if lowered is not None:
+                return lowered
+        copies = self._plan.stage_mesh.size // self._plan.data_ranks
+        own_forward = WholeModel(self._objective, self._device, with_metrics, copies)
+        return [(batch.take(micro_batch.rows), {0: own_forward}) for micro_batch in split.mine]
 
     def _timetable(self, purpose: Purpose, micro_batches: int) -> Timetable:
         plan = self._plan
@@ -104,6 +123,7 @@ class Passes:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
+        """The process-wide settings that the passes need, undone afterwards."""
         on_gpu = self._device.type == "cuda"
         with ExitStack() as stack:
             # The caller's generator may be what draws the batches, which must stay the same on all ranks.

@@ -17,7 +17,7 @@ from colo.engine.engine import Engine
 from colo.engine.planning import plan_for
 from colo.engine.programs import Programs
 from colo.engine.setup import Setup
-from colo.engine.state import weight_reader
+from colo.engine.starting_weights import weight_reader
 from colo.errors import ColoError
 from colo.host.tuning import calm_gloo_threads, keep_freed_memory
 from colo.parallel import FSDP, blocks
@@ -54,6 +54,7 @@ def prepare(
     device = join_ranks(settings.get("device", setup.device if setup else "auto"))
     setup = _complete_setup(setup, settings, has_example=example_batch is not None)
 
+    # 1. Settle which weights there are, and plan. One rank plans for all, since the solver has a time limit.
     if setup.reparam:
         setup.reparam.apply(model, seed=setup.seed)
     inventory = Inventory(model)
@@ -62,6 +63,7 @@ def prepare(
             lambda: plan_for(model, inventory, optimizer, setup, example_batch), keep_error_class=True
         )
 
+    # 2. Replace each weight by this rank's shard of it, in the precision's dtype.
     read = weight_reader(model, inventory, weights, setup.seed, device)
     memory = setup.offload.open(device) if setup.offload else Memory(device)
     sharded: ManagedModel | FullyShardedModel
@@ -71,6 +73,7 @@ def prepare(
         bucket_mb = setup.parallel.bucket_mb
         sharded = ManagedModel(model, inventory, plan, read, setup.precision, memory, device, bucket_mb)
 
+    # 3. Decide what runs: the plan's lowered graphs, or the model's own forward.
     programs = None
     if plan.program and isinstance(sharded, ManagedModel):
         narrow_dtype = setup.precision.dtype if setup.precision.is_native(device.type) else None
@@ -79,6 +82,7 @@ def prepare(
     else:
         _transform_blocks(model, sharded, plan, setup, device)
 
+    # 4. Build the optimizer last, on the final shards.
     trained = [weight for weight in sharded.weights.values() if weight.trainable]
     updater = Updater(trained, optimizer, memory, plan.elementwise)
     if setup.pipeline and device.type != "cpu":
@@ -92,6 +96,7 @@ def prepare(
 
 
 def _complete_setup(setup: Setup | None, settings: dict[str, Any], has_example: bool) -> Setup:
+    """With no `Setup`, all ranks form one axis. The planner needs an example, so without one the strategy is DDP."""
     if setup is None:
         setup = Setup(mesh=world_size(), parallel="auto" if has_example else "ddp")  # type: ignore[arg-type]
     setup = dataclasses.replace(setup, **settings)
@@ -108,7 +113,9 @@ def _transform_blocks(
 ) -> None:
     """For a model whose own forward runs. Each transform wraps those before it."""
     layers = find_blocks(model)
-    compiled = (layers or {"": model}) if setup.compile else {}
+    compiled = {}
+    if setup.compile:
+        compiled = layers or {"": model}
     for block in compiled.values():
         blocks.compile_block(block)
     sharded.give_plain_weights(compiled)

@@ -39,6 +39,8 @@ _MANY_CAPTURES = 8
 
 @dataclasses.dataclass(eq=False)
 class _Captured:
+    """A solved program, and the conditions under which it computes what the model does."""
+
     program: Program
     assumptions: Assumptions  # this rank's own, since such things as a stored start time differ between ranks
     batch_signature: Any
@@ -54,7 +56,9 @@ class _Captured:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stage:
+class _DeviceStage:
+    """A lowered stage that takes its inputs from the host, as the runner gives them."""
+
     lowered: LoweredStage
     device: torch.device
 
@@ -66,16 +70,27 @@ class _Stage:
 
 
 class Programs:
+    """Finds the program for each batch, and captures and solves another where none holds.
+
+    A graph is a snapshot of the model. Evaluation mode, a batch with other keys and a changed attribute each need their
+    own. The weights' layouts are the plan's in all of them.
+    """
+
     def __init__(self, model: nn.Module, inventory: Inventory, plan: Plan, setup: Setup, runtime: Runtime) -> None:
         assert plan.program
-        self._model, self._inventory, self._plan, self._setup, self._runtime = model, inventory, plan, setup, runtime
+        self._model = model
+        self._inventory = inventory
+        self._plan = plan
+        self._setup = setup
+        self._runtime = runtime
+        # The first is the plan's own, which is never dropped.
         self._captured = [_Captured(plan.program, Assumptions(model, plan.program.graph), plan.batch_signature, False)]
         self._captures = 0
-        self._last_change: str | None = None
-        self._uncapturable: set[Any] = set()
+        self._last_change: str | None = None  # what made the latest capture stale, for a warning
+        self._uncapturable: set[str] = set()
         self._lower = functools.lru_cache(_LOWERED_SHAPES)(self._lower_anew)
         self._lowerings: dict[tuple[Program, bool], Lowering] = {}
-        self.output_names: list[str] = []
+        self.output_names: list[str] = []  # of the latest batch's program
 
     def keep_batch_whole(self) -> bool:
         """Collective: solve the plan again for one micro-batch, with the weights where they are. False if none fits."""
@@ -115,34 +130,38 @@ class Programs:
         Every rank looks at every size of micro-batch, so that all of them capture together.
         """
         self.output_names = []
-        measures = with_metrics and self._setup.metrics is not None
+        with_metrics = with_metrics and self._setup.metrics is not None
         valid = self._still_valid()
-        found = {}
+        by_size = {}  # for each number of rows, the program and its inputs' shapes
         for size in split.sizes:
             outline = batch.outline(size)
             shapes = tuple(tuple(tensor.shape) for tensor in batches.tensors_in(outline))
-            signature = batch_signature(outline)
-            captured = next((each for each in valid if each.serves(signature, shapes, measures)), None)
-            captured = captured or self._capture(outline, shapes, batch.row_dims, measures)
+            captured = _first_that_serves(valid, batch_signature(outline), shapes, with_metrics)
             if captured is None:
-                return None
-            valid.append(captured)
-            found[size] = captured.program, shapes
+                captured = self._capture(outline, shapes, batch.row_dims, with_metrics)
+                if captured is None:
+                    return None
+                valid.append(captured)
+            by_size[size] = captured.program, shapes
+        self.output_names = list(by_size[split.sizes[0]][0].graph.outputs)
+
         compiles = may_compile and self._setup.compile
-        self.output_names = list(found[split.sizes[0]][0].graph.outputs)
         work: list[tuple[list[Tensor], Mapping[int, Stage]]] = []
-        for rows, _ in split.mine:
-            program, shapes = found[len(rows)]
-            work.append((self._inputs(program, batch, rows), self._lower(program, shapes, compiles)))
+        for micro_batch in split.mine:
+            program, shapes = by_size[len(micro_batch.rows)]
+            work.append((self._inputs(program, batch, micro_batch.rows), self._lower(program, shapes, compiles)))
         return work
 
     def _inputs(self, program: Program, batch: GlobalBatch, rows: range) -> list[Tensor]:
+        """This rank's share of a micro-batch's tensors."""
         values = program.graph.inputs
         if [row_dim(value) for value in values] == batch.row_dims:
             return batches.tensors_in(batch.take(self.own_part(rows)))
         # The graph holds for one number of rows only, or sees rows in other values than this batch has them in.
-        pairs = zip(values, batches.tensors_in(batch.take(rows)), strict=True)
-        return [ShardingSpec(program.mesh, source_layout(value, program.mesh)).shard(whole) for value, whole in pairs]
+        shares = []
+        for value, whole in zip(values, batches.tensors_in(batch.take(rows)), strict=True):
+            shares.append(ShardingSpec(program.mesh, source_layout(value, program.mesh)).shard(whole))
+        return shares
 
     def _still_valid(self) -> list[_Captured]:
         """Collective: the programs whose assumptions hold on every rank. Ranks must never capture apart."""
@@ -168,20 +187,25 @@ class Programs:
             self._uncapturable.add(occasion)
             return None
         captured = _Captured(program, Assumptions(self._model, program.graph), batch_signature(batch), with_metrics)
+        self._keep(captured)
+        return captured
+
+    def _keep(self, captured: _Captured) -> None:
+        """A loop that changes the model at each step makes captures without end, so the oldest are dropped."""
         self._captured.append(captured)
         if len(self._captured) > _MOST_PROGRAMS:
             dropped = self._captured.pop(1).program
-            self._lowerings = {key: lowering for key, lowering in self._lowerings.items() if key[0] is not dropped}
+            for compiles in (False, True):
+                self._lowerings.pop((dropped, compiles), None)
             self._lower.cache_clear()
         self._captures += 1
         if self._captures == _MANY_CAPTURES:
             cause = f"{self._last_change} changes. Keep it in a buffer" if self._last_change else "shapes change"
             logger.warning("The model is captured again and again, which is slow: %s. Try parallel=ddp.", cause)
-        return captured
 
     def _solve(self, batch: Any, shapes: Any, row_dims: list[int | None], with_metrics: bool) -> Program:
-        """The weights stay where they are, and operators keep the plan's strategies where they can."""
-        plan, mode = self._plan, "training" if self._model.training else "evaluation"
+        """Capture and solve anew. The weights stay where they are, and operators keep their strategies if they can."""
+        plan = self._plan
         graph = rewrites.fuse(graph_of(self._model, self._inventory, self._setup, batch, with_metrics, row_dims))
         assert plan.pricing and plan.program
         request = Request(
@@ -197,18 +221,30 @@ class Programs:
         program = solve(graph, request).program
         for name, positions in positions_of(program, plan.positions).items():
             if not set(positions) <= set(plan.holders(name)):
+                mode = "training" if self._model.training else "evaluation"
                 raise ColoError(f"In {mode} the model uses {name} in a stage that does not hold it. Use pipeline=none.")
         if graph.bind(shapes) is None:
             raise CaptureError(f"its graph does not hold for inputs of shapes {shapes}")
         return program
 
-    def _lower_anew(self, program: Program, shapes: Any, compiles: bool) -> Mapping[int, _Stage]:
-        plan, sizes = self._plan, program.graph.bind(shapes)
-        assert sizes is not None
+    def _lower_anew(self, program: Program, shapes: Any, compiles: bool) -> Mapping[int, _DeviceStage]:
+        """This rank's stages by their index, for inputs of these shapes."""
+        plan = self._plan
         if (program, compiles) not in self._lowerings:
-            mine = range(plan.mesh.coordinates()[0] if plan.pipeline else 0, plan.stage_count, plan.positions)
-            self._lowerings[program, compiles] = Lowering(program, mine, self._runtime, compiles)
-        return {
-            index: _Stage(stage, self._runtime.device)
-            for index, stage in self._lowerings[program, compiles].stages_at(sizes).items()
-        }
+            # Interleaved stages go round the pipeline's ranks.
+            position = plan.mesh.coordinates()[0] if plan.pipeline else 0
+            own_stages = range(position, plan.stage_count, plan.positions)
+            self._lowerings[program, compiles] = Lowering(program, own_stages, self._runtime, compiles)
+        sizes = program.graph.bind(shapes)
+        assert sizes is not None
+        stages = self._lowerings[program, compiles].stages_at(sizes)
+        return {index: _DeviceStage(stage, self._runtime.device) for index, stage in stages.items()}
+
+
+def _first_that_serves(
+    candidates: list[_Captured], signature: Any, shapes: Any, with_metrics: bool
+) -> _Captured | None:
+    for captured in candidates:
+        if captured.serves(signature, shapes, with_metrics):
+            return captured
+    return None

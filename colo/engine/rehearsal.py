@@ -9,8 +9,7 @@ The trials run on the engine itself, so they need no device that could hold the 
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
@@ -22,6 +21,7 @@ from torch import Tensor, nn
 
 from colo import compat
 from colo.comm.collectives import Group
+from colo.engine import comparison
 from colo.engine.passes import Passes, Purpose
 from colo.engine.setup import Setup
 from colo.engine.watcher import Watcher
@@ -31,12 +31,6 @@ from colo.pipeline import batches
 from colo.pipeline.micro_batches import BatchSplit, MicroBatch, WholeBatch, micro_batch_bounds
 from colo.planner.plan import Plan
 from colo.tensor.python_state import without_a_trace
-
-# Relative differences that are not rounding, in the loss and in a tensor. Most that are found are far larger.
-_FP32_LIMITS = 1e-4, 1e-3
-_NARROW_LIMITS = 1e-2, 5e-2
-_FLOOR = 2e-5
-_SAMPLE = 1024  # elements of each gradient that are compared
 
 
 @dataclass
@@ -62,17 +56,26 @@ class Findings:
 
 @dataclass
 class _Trial:
+    """What one pass over some rows gave."""
+
     loss: float
-    gradients: Tensor  # a sample of this rank's, or nothing
-    state: dict[str, Tensor]
+    gradients: list[Tensor]  # for each weight, a sample of this rank's shard. Empty without backward
+    state: dict[str, Tensor]  # the buffers, and the weights that forward changed
     watcher: Watcher
 
 
 class Rehearsal:
-    """Every method is collective. All ranks run the same rows, so an error in the model reaches all of them."""
+    """The start-up check.
+
+    Every method is collective. All ranks run the same rows, so an error in the model reaches all of them.
+    """
 
     def __init__(self, model: nn.Module, setup: Setup, plan: Plan, sharded: ShardedModel, passes: Passes) -> None:
-        self._model, self._setup, self._plan, self._sharded, self._passes = model, setup, plan, sharded, passes
+        self._model = model
+        self._setup = setup
+        self._plan = plan
+        self._sharded = sharded
+        self._passes = passes
         # Where they come from one rank's micro-batches, the second piece finds the state that the first has left.
         self._in_turn = plan.micro_batches > 1
 
@@ -104,6 +107,7 @@ class Rehearsal:
         return sorted([pieces[0], pieces[-1]])
 
     def _first_trial(self, batch: WholeBatch, rows: list[int]) -> _Trial:
+        """One real micro-batch, forward and backward. Refuses what fails, and a weight's change that would be lost."""
         try:
             with self._undone(fixes_draws=False) as watcher:
                 trial = self._trial(batch, rows, Purpose.TRIAL, watcher)
@@ -115,7 +119,7 @@ class Rehearsal:
         if watcher.changed and self._plan.recomputed:
             with self._undone(fixes_draws=False) as watcher:
                 once = self._trial(batch, rows, Purpose.FORWARD_TRIAL, watcher)
-            if twice := _state_differences(once.state, trial.state, _FP32_LIMITS[1]):
+            if twice := comparison.state_differences(once.state, trial.state, comparison.FP32_LIMITS):
                 raise ColoError(
                     f"The model changes {next(iter(twice))} during forward, which recomputation would do twice. "
                     "Compute a new tensor from the weight instead, or use train.recompute=false."
@@ -123,6 +127,7 @@ class Rehearsal:
         return trial
 
     def _compare(self, batch: WholeBatch, pieces: list[list[int]], first: _Trial) -> Findings | None:
+        """Run the two pieces apart and together, with dropout and other draws fixed."""
         # The whole is twice a real micro-batch. It is sure to fit only without backward.
         seen = torch.tensor([first.watcher.made_bytes, first.watcher.drew])
         made_bytes, drew = Group.world().maximum(seen).tolist()
@@ -141,18 +146,21 @@ class Rehearsal:
         if Group.world().maximum(torch.tensor(int(watcher.drew))):
             return None  # by a draw that has no fixed stand-in, such as a permutation
 
+        # The engine weights each piece by its share of the targets.
         counts = [batch.counts[rows].sum() for rows in pieces]
         share = float(counts[0] / sum(counts))
-        loss_limit, tensor_limit = _NARROW_LIMITS if self._rounds_coarsely() else _FP32_LIMITS
         loss = share * first.loss + (1 - share) * second.loss
-        loss_difference = _beyond(abs(loss - whole.loss), abs(whole.loss), loss_limit)
+        limits = comparison.NARROW_LIMITS if self._rounds_coarsely() else comparison.FP32_LIMITS
+        loss_difference = comparison.relative_difference(abs(loss - whole.loss), abs(whole.loss), limits.loss)
         gradient_difference = 0.0
         if fits:
-            gradients = share * first.gradients + (1 - share) * second.gradients
-            gradient_difference = _tensor_differences([(gradients, whole.gradients)], tensor_limit)[0]
+            gradients = []
+            for of_first, of_second in zip(first.gradients, second.gradients, strict=True):
+                gradients.append(share * of_first + (1 - share) * of_second)
+            gradient_difference = comparison.gradient_difference(gradients, whole.gradients, limits)
         # Of the data ranks, the first one's state is the one that is kept.
-        left = second.state if self._in_turn else first.state
-        state = _state_differences(left, whole.state, tensor_limit)
+        kept = second.state if self._in_turn else first.state
+        state = comparison.state_differences(kept, whole.state, limits)
         if not (loss_difference or gradient_difference or state):
             return None
         rows = len(pieces[0]) + len(pieces[1])
@@ -161,6 +169,7 @@ class Rehearsal:
 
     @contextmanager
     def _undone(self, fixes_draws: bool) -> Iterator[Watcher]:
+        """Around trials, after which the weights, buffers and Python state are as they were before."""
         watcher = Watcher(self._model, fixes_draws)
         try:
             with without_a_trace(self._model), _not_compiled(self._setup.compile):
@@ -173,6 +182,7 @@ class Rehearsal:
                 weight.grad = None
 
     def _trial(self, batch: WholeBatch, rows: list[int], purpose: Purpose, watcher: Watcher) -> _Trial:
+        """Run these rows as one micro-batch on every data rank, so that the mean over the ranks is their own loss."""
         piece = WholeBatch(batches.copy_rows(batch.batch, rows, batch.dims), batch.counts[rows], batch.dims)
         split = BatchSplit([MicroBatch(range(len(rows)), 1 / self._plan.data_ranks)], [len(rows)])
         for weight in self._sharded.weights.values():
@@ -180,19 +190,29 @@ class Rehearsal:
         totals = self._passes.run(piece, split, purpose, (self._setup.seed, 0), watcher.watching())
         loss = self._passes.sum_over_ranks([totals.get("loss")]).item()
 
-        samples = [torch.zeros(0)]
-        for weight in self._sharded.weights.values() if purpose.has_backward else ():
-            if weight.trainable:
-                samples.append(_sample(weight.grad, weight.store.value.numel()))
-                weight.memory.release(*([] if weight.grad is None else [weight.grad]))
+        gradients = self._sample_gradients() if purpose.has_backward else []
         state = {name: buffer.detach().clone() for name, buffer in self._model.named_buffers()}
         state |= watcher.changed_values()
-        return _Trial(loss, torch.cat(samples), state, watcher)
+        return _Trial(loss, gradients, state, watcher)
+
+    def _sample_gradients(self) -> list[Tensor]:
+        """As many samples on every rank. That of a weight which only other stages hold is empty."""
+        samples = []
+        for name in self._plan.entries:
+            weight = self._sharded.weights.get(name)
+            if weight is None or not weight.trainable:
+                samples.append(torch.zeros(0))
+                continue
+            samples.append(comparison.sample_of(weight.grad, weight.store.value.numel()))
+            if weight.grad is not None:
+                weight.memory.release(weight.grad)
+        return samples
 
     def _rounds_coarsely(self) -> bool:
         return self._setup.precision.dtype is not torch.float32 or compat.products_use_tf32()
 
     def _failure(self, error: Exception, rows: int) -> str:
+        """The model's own error, with each setting that could have caused it."""
         setup, plan = self._setup, self._plan
         causes = {
             "parallel=zero": plan.parallel == "fsdp",
@@ -225,45 +245,3 @@ def _mean_labels(batch: WholeBatch) -> np.ndarray:
         return np.zeros(len(batch.counts))
     labels = min(candidates, key=lambda candidate: candidate[:2])[2]
     return labels.reshape(len(labels), -1).double().mean(1).cpu().numpy()
-
-
-def _sample(gradient: Tensor | None, size: int) -> Tensor:
-    # An odd stride, so that the sample does not stay in one column.
-    stride = size // _SAMPLE | 1
-    if gradient is None:
-        return torch.zeros(len(range(0, size, stride)))
-    return gradient.reshape(-1)[::stride].to("cpu", copy=True)
-
-
-def _state_differences(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], limit: float) -> dict[str, float]:
-    names = [name for name in wanted if name in found]
-    pairs = []
-    for name in names:
-        # A buffer that follows the batch's shape is a cache.
-        pairs.append((found[name] if found[name].shape == wanted[name].shape else wanted[name], wanted[name]))
-    differences = _tensor_differences(pairs, limit)
-    return {name: difference for name, difference in zip(names, differences, strict=True) if difference}
-
-
-def _tensor_differences(pairs: list[tuple[Tensor, Tensor]], limit: float) -> list[float]:
-    """Collective: for each pair, the largest distance on any rank, relative to the largest norm."""
-    if not pairs:
-        return []
-    norms = []
-    for found, wanted in pairs:
-        if found.dtype is torch.bool:
-            distance, size = (found != wanted).sum().sqrt(), wanted.sum().sqrt()
-        else:
-            # Equal infinities, as in a mask, are no difference.
-            distance = (found - wanted).where(found != wanted, 0).abs().float().norm()
-            size = wanted.abs().float().nan_to_num(posinf=0).norm()
-        norms.append(torch.stack([distance, size]).cpu())
-    largest = Group.world().maximum(torch.stack(norms))
-    return [_beyond(distance, size, limit) for distance, size in largest.tolist()]
-
-
-def _beyond(distance: float, size: float, limit: float) -> float:
-    """The relative difference, or 0 if it is within rounding or says nothing, as after an overflow."""
-    if math.isfinite(distance + size) and distance > limit * size + _FLOOR:
-        return distance / max(size, distance)
-    return 0.0

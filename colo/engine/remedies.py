@@ -37,6 +37,7 @@ def remedy(findings: Findings, rows: int, setup: Setup, plan: Plan, programs: Pr
 
 
 def _fits_on_each_rank(findings: Findings, rows: int, plan: Plan) -> bool:
+    """Whether one rank could hold its state and the activations of all rows, by a generous bound."""
     state_bytes = _STATE_BYTES * sum(entry.numel for entry in plan.entries.values())
     if plan.parallel != "ddp":
         state_bytes //= plan.mesh.size

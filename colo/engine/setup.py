@@ -55,13 +55,23 @@ class Setup:
     batch_dims: Mapping[str, int | None] | None = None
 
     def __post_init__(self) -> None:
+        # The class is frozen, so text is replaced by what it names through `object`.
         object.__setattr__(self, "mesh", Mesh.parse(self.mesh))
         for group, kinds in _BY_NAME.items():
-            if isinstance(name := getattr(self, group), str):
-                _require(name in kinds, f"{group}={name} is not known. Use one of: {', '.join(kinds)}.")
-                object.__setattr__(self, group, kinds[name]())
+            name = getattr(self, group)
+            if not isinstance(name, str):
+                continue
+            if name not in kinds:
+                raise ColoError(f"{group}={name} is not known. Use one of: {', '.join(kinds)}.")
+            object.__setattr__(self, group, kinds[name]())
+
         self._check_values()
-        self._check_combination()
+        if self.pipeline:
+            self._check_pipeline(self.pipeline)
+        if isinstance(self.parallel, TensorParallel):
+            self._check_tensor_parallel()
+        if isinstance(self.parallel, FSDP):
+            self._check_fsdp()
 
     @property
     def device_type(self) -> str:
@@ -72,48 +82,50 @@ class Setup:
 
     @property
     def stage_mesh(self) -> Mesh:
-        """The axes that `parallel` gets."""
+        """The axes that `parallel` gets: all but the first under a pipeline."""
         return Mesh(self.mesh.shape[1:] or (1,)) if self.pipeline else self.mesh
 
     def _check_values(self) -> None:
-        count, clip = self.micro_batches, self.clip_norm
-        _require(self.device in ("auto", "cpu", "cuda"), f"device={self.device} is not known. Use auto, cpu or cuda.")
-        _require(
-            count is None or count >= 1, f"train.micro_batches={count} must be 1 or more, or null to have it chosen."
-        )
-        _require(clip is None or clip > 0, f"train.clip_norm={clip} must be more than 0, or null for no clipping.")
-        known = not isinstance(self.targets, str) or self.targets in TARGET_RULES
-        _require(known, f"targets={self.targets!r} is not known. Use a function or one of: {', '.join(TARGET_RULES)}.")
-
-    def _check_combination(self) -> None:
-        mesh, ranks = self.mesh, max(self.mesh.size, 2)
-        if self.pipeline:
-            _require(
-                mesh.shape[0] > 1,
-                f"pipeline={self.pipeline.name} takes its stages from the first axis, which is 1 in mesh={mesh}. "
-                f"Use a mesh such as {ranks}x1, or pipeline=none.",
-            )
-            stages, cuts = self.pipeline.stages(mesh.shape[0]), self.pipeline.cuts
-            _require(
-                cuts is None or len(cuts) == stages - 1,
-                f"pipeline.cuts names {len(cuts or ())} modules, but {stages} stages need {stages - 1}.",
-            )
-            if self.micro_batches is not None:
-                self.pipeline.timetable(mesh.shape[0], self.micro_batches)
-        if isinstance(self.parallel, TensorParallel):
-            example = f"{mesh.shape[0]}x2" if self.pipeline else f"1x{ranks}"
-            _require(
-                self.stage_mesh.shape[-1] > 1,
-                f"parallel=tp splits tensors over the last axis{' after the stages' * bool(self.pipeline)}, which is 1 "
-                f"in mesh={mesh}. Use a mesh such as {example}, or another strategy.",
-            )
-        if isinstance(self.parallel, FSDP) and (other := "pipeline" if self.pipeline else self.offload and "offload"):
+        if self.device not in ("auto", "cpu", "cuda"):
+            raise ColoError(f"device={self.device} is not known. Use auto, cpu or cuda.")
+        if self.micro_batches is not None and not self.micro_batches >= 1:
+            raise ColoError(f"train.micro_batches={self.micro_batches} must be 1 or more, or null to have it chosen.")
+        if self.clip_norm is not None and not self.clip_norm > 0:
+            raise ColoError(f"train.clip_norm={self.clip_norm} must be more than 0, or null for no clipping.")
+        if isinstance(self.targets, str) and self.targets not in TARGET_RULES:
             raise ColoError(
-                f"parallel=fsdp cannot be combined with {other}={getattr(self, other).name}, because FSDP2 gathers "
-                "its weights in the model's own modules. Use parallel=zero, which shards as much."
+                f"targets={self.targets!r} is not known. Use a function or one of: {', '.join(TARGET_RULES)}."
             )
 
+    def _check_pipeline(self, pipeline: PipelineSchedule) -> None:
+        ranks = self.mesh.shape[0]
+        if ranks == 1:
+            raise ColoError(
+                f"pipeline={pipeline.name} takes its stages from the first axis, which is 1 in mesh={self.mesh}. "
+                f"Use a mesh such as {max(self.mesh.size, 2)}x1, or pipeline=none."
+            )
+        stages = pipeline.stages(ranks)
+        if pipeline.cuts is not None and len(pipeline.cuts) != stages - 1:
+            raise ColoError(f"pipeline.cuts names {len(pipeline.cuts)} modules, but {stages} stages need {stages - 1}.")
+        if self.micro_batches is not None:
+            pipeline.timetable(ranks, self.micro_batches)  # refuses a number that the schedule cannot take
 
-def _require(holds: bool, message: str) -> None:
-    if not holds:
-        raise ColoError(message)
+    def _check_tensor_parallel(self) -> None:
+        if self.stage_mesh.shape[-1] > 1:
+            return
+        if self.pipeline:
+            axis, example = "the last axis after the stages", f"{self.mesh.shape[0]}x2"
+        else:
+            axis, example = "the last axis", f"1x{max(self.mesh.size, 2)}"
+        raise ColoError(
+            f"parallel=tp splits tensors over {axis}, which is 1 in mesh={self.mesh}. "
+            f"Use a mesh such as {example}, or another strategy."
+        )
+
+    def _check_fsdp(self) -> None:
+        for group, component in (("pipeline", self.pipeline), ("offload", self.offload)):
+            if component:
+                raise ColoError(
+                    f"parallel=fsdp cannot be combined with {group}={component.name}, because FSDP2 gathers "
+                    "its weights in the model's own modules. Use parallel=zero, which shards as much."
+                )

@@ -18,6 +18,7 @@ from colo.tensor.python_state import fingerprint
 
 
 def objective_of(model: nn.Module, setup: Setup) -> Objective:
+    """The model as a function from a batch to its loss and metrics."""
     return Objective(model, setup.targets, setup.metrics, setup.batch_dims)
 
 
@@ -44,17 +45,20 @@ class Assumptions:
 
 
 def _fact(module: nn.Module, name: str) -> Any:
-    # A graph reads a buffer's values at each step.
+    """What must stay the same of one attribute. A graph reads a buffer's values at each step, so those may change."""
     if name == "_buffers":
         return [key for key, _ in module.named_buffers(recurse=False)]
     member = compat.member_of(module, name)
-    return (member.shape, member.dtype) if compat.is_buffer(module, name) else fingerprint(member)
+    if compat.is_buffer(module, name):
+        return member.shape, member.dtype
+    return fingerprint(member)
 
 
 def batch_signature(batch: Any) -> tuple[Any, ...]:
     """What a capture bakes in of a batch, besides sizes."""
     leaves, paths, _ = batches.flatten(batch)
-    return *paths, *(leaf.dtype if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves)
+    kinds = [leaf.dtype if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves]
+    return *paths, *kinds
 
 
 def graph_of(
@@ -65,7 +69,10 @@ def graph_of(
     with_metrics: bool,
     row_dims: list[int | None] | None = None,
 ) -> Graph:
-    """``row_dims`` has the batch dimension of each tensor. A micro-batch's own shapes could mislead."""
+    """Capture the objective as a graph whose inputs are the batch's tensors, in their flattened order.
+
+    ``row_dims`` has the batch dimension of each tensor. Pass it for a micro-batch, whose own shapes could mislead.
+    """
     leaves, paths, rebuild = batches.flatten(batch)
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     for path, leaf in zip(paths, leaves, strict=True):
@@ -73,10 +80,10 @@ def graph_of(
             raise CaptureError(f"the batch's {path} is a {type(leaf).__name__}, whose content a graph would freeze")
 
     def forward(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-        given = dict(zip(places, tensors, strict=True))
-        return objective_of(model, setup)(
-            rebuild([given.get(at, leaf) for at, leaf in enumerate(leaves)]), with_metrics
-        )
+        traced = list(leaves)
+        for place, tensor in zip(places, tensors, strict=True):
+            traced[place] = tensor
+        return objective_of(model, setup)(rebuild(traced), with_metrics)
 
     if row_dims is None:
         dims = batches.batch_dims(batch, setup.batch_dims)

@@ -21,6 +21,8 @@ _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 class Watcher:
+    """Sees every operator of a trial. With ``fixes_draws`` it replaces random numbers by constants."""
+
     def __init__(self, model: nn.Module, fixes_draws: bool) -> None:
         self._fixes_draws = fixes_draws
         self._slots = {path: slot_of(model, path) for path, _ in model.named_parameters()}
@@ -35,6 +37,7 @@ class Watcher:
             yield
 
     def changed_values(self) -> dict[str, Tensor]:
+        """By path, the present content of each weight that the pass has changed."""
         return {path: memory.clone() for path, (memory, _) in self.changed.items() if not _is_freed(memory)}
 
     def undo_changes(self) -> None:
@@ -43,6 +46,7 @@ class Watcher:
                 memory.copy_(content)
 
     def _function(self, function: Any, args: Any) -> None:
+        """Notice `.data`, which never reaches the dispatcher."""
         if function in (compat.GET_DATA, compat.SET_DATA) and not compat.in_backward():
             path = self._weight_in(args[0])
             if path is None:
@@ -69,8 +73,9 @@ class Watcher:
                 return None
             for path, (table, name) in self._slots.items():
                 weight = table.get(name)
-                is_local = type(weight) in _PLAIN_TYPES or isinstance(weight, ColoParameter)
-                if is_local and compat.same_storage(weight, tensor) and _may_overlap(weight, tensor):
+                if weight is None or not (type(weight) in _PLAIN_TYPES or isinstance(weight, ColoParameter)):
+                    continue  # a DTensor has no memory of its own
+                if compat.same_storage(weight, tensor) and _may_overlap(weight, tensor):
                     return path
         return None
 
@@ -82,6 +87,7 @@ class Watcher:
             self.changed[path] = memory, memory.clone()
 
     def _draw(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a random operator, and note whether its result still depends on chance."""
         names = compat.argument_names(operator)
         given = dict(zip(names, args, strict=False)) | kwargs
         name = operator.overloadpacket.__name__.rstrip("_").removesuffix("_like")
@@ -114,11 +120,14 @@ def _may_overlap(weight: Tensor, other: Tensor) -> bool:
 
 
 def _end_of(tensor: Tensor) -> int:
+    """The address just past the tensor's last element."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 class _Functions(TorchFunctionMode):
+    """Shows each torch function to ``see`` before it runs."""
+
     def __init__(self, see: Callable[[Any, Any], None]) -> None:
         super().__init__()
         self._see = see
@@ -129,6 +138,8 @@ class _Functions(TorchFunctionMode):
 
 
 class _Operators(compat.TorchDispatchMode):
+    """Has ``run`` carry out each aten operator."""
+
     def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()
         self._run = run
