@@ -13,7 +13,7 @@ import torch
 _MACHINERY = (
     *("torch.", "contextlib", "benchmarks.pretend_cuda", "benchmarks.dry_run"),
     *("tests.gpu.strict_gpu", "tests.gpu.nccl"),
-    *("colo.compat", "colo.comm.pool", "colo.tensor.hooks"),
+    *("colo.compat", "colo.comm.pool", "colo.tensor.hooks", "colo.pipeline.host_values"),
 )
 
 

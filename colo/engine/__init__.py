@@ -1,8 +1,8 @@
 """`prepare` spreads a model over the ranks, and the `Engine` that it returns steps and evaluates.
 
 Start with `preparing`, which shows the order of all transforms, and then read `engine` and `passes`, which
-make a step. `planning`, `tracing` and `programs` lead from the model to the graphs that run. `rehearsal` is the start-up
-check, and `state` and `optimizer_state` show checkpoints what the engine holds.
+make a step. `planning`, `tracing` and `programs` lead from the model to the graphs that run. `rehearsal` is the
+start-up check, and `state` and `optimizer_state` show checkpoints what the engine holds.
 """
 
 from colo.engine.engine import Engine, EvalResult, StepResult

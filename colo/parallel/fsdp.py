@@ -83,10 +83,18 @@ class FullyShardedModel:
             self._parameters[name] = tensor_at(model, entry.paths[0])
             store = _ShardStore(self._parameters[name])
             self.weights[name] = Weight(name, entry.shape, specs[name], entry.trainable, store, Memory(device))
+        self._storages = {name: compat.storage_id(parameter) for name, parameter in self._sharded.items()}
 
     def take_changes(self) -> None:
         for path in changes.replaced_weights(self._model, self._installed):
             raise changes.refusal_of_new_weight(path)
+        for name, parameter in self._sharded.items():
+            # Assigning to a DTensor's `.data` changes only its outer storage, and its shard keeps the old values.
+            if compat.storage_id(parameter) != self._storages[name]:
+                raise ColoError(
+                    f"The loop assigned to the .data of {name}, which FSDP2 ignores. Write to it with .data.copy_(), "
+                    "or use parallel=zero."
+                )
 
     def show_changes(self) -> None:
         pass  # the caller sees the fp32 shards themselves

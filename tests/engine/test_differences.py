@@ -157,6 +157,15 @@ def _assign_data(parallel):
     close(engine.step(BATCH).loss, plain(**BATCH).detach(), "the next loss")
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "zero", "fsdp"])
+@pytest.mark.parametrize("parallel", ["ddp", "zero"])
 def test_a_loop_may_assign_a_weights_data(parallel):
     run_on_ranks(2, _assign_data, parallel)
+
+
+def _assign_data_under_fsdp():
+    with pytest.raises(colo.ColoError, match=r"assigned to the \.data of layers\.0\.weight"):
+        _assign_data("fsdp")
+
+
+def test_an_assignment_that_fsdp_would_ignore_is_refused():
+    run_on_ranks(2, _assign_data_under_fsdp)
