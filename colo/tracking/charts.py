@@ -1,130 +1,210 @@
-"""Charts as inline SVG, so that a report needs no script and no network."""
+"""Charts as inline SVG, so that a report needs no script and no network.
+
+Lengths are in the SVG's own units, with y growing downwards. The classes are styled by `page.py`.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
 
+Point = tuple[float, float]  # a step, and the value at it
+
 COLOURS = ("#3b76d1", "#e07b28", "#2f9e6b", "#c9455a", "#8a63c9", "#1fa2b3", "#b8961e", "#d264a8", "#7a8a3a", "#8b6b55")
-_KINDS = {"forward": COLOURS[0], "backward": COLOURS[1], "weight": COLOURS[2]}
-_MOST_POINTS = 600
+_ACTION_COLOURS = {"forward": COLOURS[0], "backward": COLOURS[1], "weight": COLOURS[2]}
+
+_MOST_POINTS = 600  # in one line
+_MOST_DOTS = 15  # a line with more points than this has no dots on them
+
+_CHART_WIDTH = 520
+_CHART_HEIGHT = 200
+_TIMELINE_WIDTH = 1080
+_ROW_HEIGHT = 28  # of one rank in the timeline
+# The margins around the plotted area. The left and bottom ones hold the axes' labels.
+_LEFT = 58
+_RIGHT = 18
+_TOP = 8
+_BOTTOM = 24
 
 
 @dataclass(frozen=True)
 class Series:
+    """One line of a chart."""
+
     name: str
-    points: Sequence[tuple[float, float]]
+    points: Sequence[Point]
     colour: str = COLOURS[0]
+
+
+@dataclass(frozen=True)
+class _ChartArea:
+    """The range of steps and values that a line chart shows, and where in the SVG each falls."""
+
+    first_step: float
+    last_step: float
+    lowest: float
+    highest: float
+
+    def x(self, step: float) -> float:
+        share = (step - self.first_step) / (self.last_step - self.first_step)
+        return _LEFT + share * (_CHART_WIDTH - _LEFT - _RIGHT)
+
+    def y(self, value: float) -> float:
+        share = (value - self.lowest) / (self.highest - self.lowest)
+        return _CHART_HEIGHT - _BOTTOM - share * (_CHART_HEIGHT - _TOP - _BOTTOM)
 
 
 def line_chart(title: str, series: Sequence[Series], *, legend: bool = False, from_zero: bool = False) -> str:
     """Values against the step. Empty if there is nothing to draw."""
-    drawn = [(line, _thin([p for p in line.points if math.isfinite(p[1])])) for line in series]
-    drawn = [(line, points) for line, points in drawn if points]
-    if not drawn:
+    lines = []
+    all_points = []
+    for line in series:
+        points = _downsample([point for point in line.points if math.isfinite(point[1])])
+        if points:
+            lines.append(replace(line, points=points))
+            all_points += points
+    if not lines:
         return ""
-    width, height, left, right, top, bottom = 520, 200, 58, 18, 8, 24
-    xs, ys = zip(*(point for _, points in drawn for point in points), strict=True)
-    x_low, x_high = min(0, *xs), max(1, *xs)
-    y_ticks = _ticks(min(0, *ys) if from_zero else min(ys), max(ys))
 
-    def x_at(x: float) -> float:
-        return left + (x - x_low) / (x_high - x_low) * (width - left - right)
+    steps, values = zip(*all_points, strict=True)
+    lowest = min(0, *values) if from_zero else min(values)
+    value_ticks = _ticks(lowest, max(values))
+    area = _ChartArea(min(0, *steps), max(1, *steps), value_ticks[0], value_ticks[-1])
 
-    def y_at(y: float) -> float:
-        return height - bottom - (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]) * (height - top - bottom)
+    elements = []
+    for value in value_ticks:
+        elements.append(f'<path class="grid" d="M{_LEFT} {area.y(value):.1f}H{_CHART_WIDTH - _RIGHT}"/>')
+        elements.append(_text(_LEFT - 6, area.y(value) + 4, _tick_label(value), anchor="end"))
+    for step in _ticks(area.first_step, area.last_step):
+        if step <= area.last_step and step == int(step):
+            elements.append(_text(area.x(step), _CHART_HEIGHT - 6, _tick_label(step)))
+    legend_keys = ""
+    for line in lines:
+        elements += _line_elements(line, area)
+        if legend:
+            legend_keys += swatch(line.colour, line.name)
+    return _figure(title, legend_keys, _CHART_WIDTH, _CHART_HEIGHT, elements)
 
-    parts = []
-    for y in y_ticks:
-        parts.append(f'<path class="grid" d="M{left} {y_at(y):.1f}H{width - right}"/>')
-        parts.append(_text(left - 6, y_at(y) + 4, _label(y), "end"))
-    parts += [_text(x_at(x), height - 6, _label(x)) for x in _ticks(x_low, x_high) if x <= x_high and x == int(x)]
-    for line, points in drawn:
-        path = " ".join(f"{x_at(x):.1f},{y_at(y):.1f}" for x, y in points)
-        name = escape(line.name)
-        parts.append(f'<polyline points="{path}" stroke="{line.colour}"><title>{name}</title></polyline>')
-        if len(points) <= 15:
-            parts += [
-                f'<circle cx="{x_at(x):.1f}" cy="{y_at(y):.1f}" r="3" fill="{line.colour}">'
-                f"<title>{name}: {y:.5g} at step {x}</title></circle>"
-                for x, y in points
-            ]
-    keys = "".join(swatch(line.colour, line.name) for line, _ in drawn) if legend else ""
-    return _figure(title, keys, width, height, parts)
+
+def _line_elements(line: Series, area: _ChartArea) -> list[str]:
+    """The line and its dots. A `<title>` is what a browser shows on hovering."""
+    name = escape(line.name)
+    corners = " ".join(f"{area.x(step):.1f},{area.y(value):.1f}" for step, value in line.points)
+    elements = [f'<polyline points="{corners}" stroke="{line.colour}"><title>{name}</title></polyline>']
+    if len(line.points) <= _MOST_DOTS:
+        for step, value in line.points:
+            elements.append(
+                f'<circle cx="{area.x(step):.1f}" cy="{area.y(value):.1f}" r="3" fill="{line.colour}">'
+                f"<title>{name}: {value:.5g} at step {step}</title></circle>"
+            )
+    return elements
 
 
 def timeline_chart(timeline: dict[str, Any]) -> str:
-    """One row per rank and one box per piece of work. The gaps are the bubble."""
-    events = [event for rank in timeline["ranks"] for event in rank]
+    """One step of a pipeline, with a row for each rank and a box for each action. The gaps are the bubble.
+
+    `timeline["ranks"]` has each rank's list of events: `kind`, `stage`, `micro_batch`, `start_s` and `end_s`.
+    """
+    events = []
+    for rank_events in timeline["ranks"]:
+        events += rank_events
     if not events:
         return ""
-    start = min(event["start_s"] for event in events)
-    span_ms = max(1e3 * (max(event["end_s"] for event in events) - start), 1e-6)
-    width, left, right, row = 1080, 58, 18, 28
-    height = row * len(timeline["ranks"]) + 24
-    scale = (width - left - right) / span_ms
-    parts = []
+    start_s = min(event["start_s"] for event in events)
+    end_s = max(event["end_s"] for event in events)
+    span_ms = max(1e3 * (end_s - start_s), 1e-6)
+    width_of_ms = (_TIMELINE_WIDTH - _LEFT - _RIGHT) / span_ms
+    height = _ROW_HEIGHT * len(timeline["ranks"]) + _BOTTOM
+
+    elements = []
     for ms in _ticks(0, span_ms):
         if ms <= span_ms:
-            parts.append(f'<path class="grid" d="M{left + ms * scale:.1f} 0V{height - 22}"/>')
-            parts.append(_text(left + ms * scale, height - 6, f"{_label(ms)} ms"))
+            x = _LEFT + ms * width_of_ms
+            elements.append(f'<path class="grid" d="M{x:.1f} 0V{height - 22}"/>')
+            elements.append(_text(x, height - 6, f"{_tick_label(ms)} ms"))
     for rank, rank_events in enumerate(timeline["ranks"]):
-        parts.append(_text(left - 8, rank * row + 17, f"rank {rank}", "end"))
+        top = rank * _ROW_HEIGHT
+        elements.append(_text(_LEFT - 8, top + 17, f"rank {rank}", anchor="end"))
         for event in rank_events:
-            x, ms = left + 1e3 * (event["start_s"] - start) * scale, 1e3 * (event["end_s"] - event["start_s"])
-            about = f"{event['kind']}, stage {event['stage']}, micro-batch {event['micro_batch']}: {ms:.2f} ms"
-            parts.append(
-                f'<rect x="{x:.1f}" y="{rank * row + 2}" width="{max(ms * scale - 1, 0.5):.1f}" height="{row - 5}" '
-                f'rx="2" fill="{_KINDS[event["kind"]]}"><title>{escape(about)}</title></rect>'
-            )
-            if ms * scale > 14:
-                parts.append(_text(x + ms * scale / 2, rank * row + 17, str(event["micro_batch"]), style="inside"))
-    kinds = {event["kind"] for event in events}
-    keys = "".join(swatch(colour, kind) for kind, colour in _KINDS.items() if kind in kinds)
-    return _figure(f"One step of the pipeline, with a bubble of {timeline['bubble']:.1%}", keys, width, height, parts)
+            left = _LEFT + 1e3 * (event["start_s"] - start_s) * width_of_ms
+            elements += _event_elements(event, left, top, width_of_ms)
+
+    legend_keys = ""
+    for kind, colour in _ACTION_COLOURS.items():
+        if any(event["kind"] == kind for event in events):
+            legend_keys += swatch(colour, kind)
+    title = f"One step of the pipeline, with a bubble of {timeline['bubble']:.1%}"
+    return _figure(title, legend_keys, _TIMELINE_WIDTH, height, elements)
+
+
+def _event_elements(event: dict[str, Any], left: float, top: int, width_of_ms: float) -> list[str]:
+    """The event's box, with the number of its micro-batch inside if that fits."""
+    ms = 1e3 * (event["end_s"] - event["start_s"])
+    width = ms * width_of_ms
+    about = f"{event['kind']}, stage {event['stage']}, micro-batch {event['micro_batch']}: {ms:.2f} ms"
+    elements = [
+        f'<rect x="{left:.1f}" y="{top + 2}" width="{max(width - 1, 0.5):.1f}" height="{_ROW_HEIGHT - 5}" '
+        f'rx="2" fill="{_ACTION_COLOURS[event["kind"]]}"><title>{escape(about)}</title></rect>'
+    ]
+    if width > 14:
+        elements.append(_text(left + width / 2, top + 17, str(event["micro_batch"]), css_class="inside"))
+    return elements
 
 
 def swatch(colour: str, name: str) -> str:
+    """An entry of a legend: a coloured square and a name."""
     return f'<span class="key"><i style="background:{colour}"></i>{escape(name)}</span>'
 
 
-def _figure(title: str, keys: str, width: int, height: int, parts: list[str]) -> str:
+def _figure(title: str, legend_keys: str, width: int, height: int, elements: list[str]) -> str:
+    content = "".join(elements)
     return (
-        f"<figure><figcaption><b>{escape(title)}</b>{keys}</figcaption>"
-        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg></figure>'
+        f"<figure><figcaption><b>{escape(title)}</b>{legend_keys}</figcaption>"
+        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">{content}</svg></figure>'
     )
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle", style: str = "tick") -> str:
-    return f'<text class="{style}" x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+def _text(x: float, y: float, text: str, anchor: str = "middle", css_class: str = "tick") -> str:
+    return f'<text class="{css_class}" x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _thin(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Keeps the ends and each stretch's lowest and highest point, so that no spike is lost."""
+def _downsample(points: list[Point]) -> list[Point]:
+    """Keep both ends, and each stretch's lowest and highest point, so that no spike is lost."""
     if len(points) <= _MOST_POINTS:
         return points
-    size = math.ceil(2 * len(points) / _MOST_POINTS)
+    stretch_length = math.ceil(2 * len(points) / _MOST_POINTS)
     kept = {points[0], points[-1]}
-    for start in range(0, len(points), size):
-        stretch = sorted(points[start : start + size], key=lambda point: point[1])
-        kept |= {stretch[0], stretch[-1]}
+    for start in range(0, len(points), stretch_length):
+        by_value = sorted(points[start : start + stretch_length], key=lambda point: point[1])
+        kept |= {by_value[0], by_value[-1]}
     return sorted(kept)
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that span the range."""
-    if high - low <= 1e-4 * abs(high):
-        low, high = low - 0.1 * abs(low), high + (0.1 * abs(high) or 1)
-    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 5 >= high - low)
-    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    """Round numbers that span the range in about five intervals."""
+    is_flat = high - low <= 1e-4 * abs(high)
+    if is_flat:
+        low -= 0.1 * abs(low)
+        high += 0.1 * abs(high) or 1
+    power_of_ten = 10.0 ** math.floor(math.log10((high - low) / 5))
+    for factor in (1, 2, 5, 10, 20):
+        interval = power_of_ten * factor
+        if interval * 5 >= high - low:
+            break
+    return [index * interval for index in range(math.floor(low / interval), math.ceil(high / interval) + 1)]
 
 
-def _label(value: float) -> str:
-    for size, suffix in ((1e12, None), (1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if abs(value) >= (1e4 if suffix == "k" else size):
-            return f"{value / size:.5g}{suffix}" if suffix else f"{value:.2g}"
+def _tick_label(value: float) -> str:
+    """A number that is short enough for the margin, such as 25k."""
+    if abs(value) >= 1e12:
+        return f"{value:.2g}"
+    if abs(value) >= 1e9:
+        return f"{value / 1e9:.5g}G"
+    if abs(value) >= 1e6:
+        return f"{value / 1e6:.5g}M"
+    if abs(value) >= 1e4:
+        return f"{value / 1e3:.5g}k"
     return f"{value:.5g}"

@@ -14,7 +14,7 @@ from colo.errors import ColoError
 
 FORMAT_VERSION = 1
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_LONGEST_LAST_WORDS = 1000  # characters of an error, so that the summary still fits in one block of the disk
+_LONGEST_ERROR = 1000  # in characters, so that the summary still fits in one block of the disk
 
 
 class CannotWrite(ColoError):
@@ -30,7 +30,7 @@ class CannotWrite(ColoError):
 
 @contextmanager
 def explaining_a_full_disk(run_dir: Path) -> Iterator[None]:
-    """Turns a full disk anywhere in the block into a message. Other errors may be bugs, and keep their traceback."""
+    """Turn a full disk anywhere in the block into a message. Other errors may be bugs, and keep their traceback."""
     try:
         yield
     except OSError as error:
@@ -40,7 +40,7 @@ def explaining_a_full_disk(run_dir: Path) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Atomic, since other programs read these files while the run goes on."""
+    """Replace the file in one move, since other programs read these files while the run goes on."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         partial.write_text(text, encoding="utf-8", errors="replace")
@@ -52,11 +52,12 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write `content`, with the `format_version` added."""
     write_text(path, _json_text(content))
 
 
 def write_summary(run_dir: Path, summary: dict[str, Any]) -> None:
-    """Writes summary.json even on a full disk, where a status of `running` would otherwise stand for good.
+    """Write summary.json even on a full disk, where a status of `running` would otherwise stand for good.
 
     A new file needs a new block, but the old file owns one already. So the last resort is to overwrite it in place.
     """
@@ -64,9 +65,10 @@ def write_summary(run_dir: Path, summary: dict[str, Any]) -> None:
     try:
         write_json(path, summary)
     except CannotWrite as refusal:
-        short = {key: value for key, value in summary.items() if key != "sample"}
+        short = dict(summary)
+        short.pop("sample", None)
         if "error" in short:
-            short["error"] = short["error"][:_LONGEST_LAST_WORDS]
+            short["error"] = short["error"][:_LONGEST_ERROR]
         try:
             with path.open("r+", encoding="utf-8") as file:
                 file.write(_json_text(short))
@@ -80,7 +82,7 @@ def _json_text(content: dict[str, Any]) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or unreadable, as it may be for a run that failed."""
+    """The file's content. It is empty if the file is missing or unreadable, as it may be for a run that failed."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -108,10 +110,11 @@ class MetricsFile:
         self._rewrite()
 
     def has_step(self, step: int) -> bool:
+        """Whether the last row is this step's."""
         return bool(self.rows) and self.rows[-1]["step"] == step
 
     def add(self, row: dict[str, Any]) -> None:
-        """Appends a row, or adds its figures to the last row if that is of the same step."""
+        """Append a row, or add its figures to the last row if that is of the same step."""
         if self.has_step(row["step"]):
             self.rows[-1] |= row
             self._rewrite()
@@ -120,15 +123,15 @@ class MetricsFile:
             self._append(json.dumps(row) + "\n")
 
     def _append(self, line: str) -> None:
-        size = None
+        size_before = None
         try:
             with self._path.open("a", encoding="utf-8") as file:
-                size = file.tell()
+                size_before = file.tell()
                 file.write(line)
         except OSError as error:
-            if size is not None:
+            if size_before is not None:
                 with suppress(OSError):
-                    os.truncate(self._path, size)  # other readers would trip over half a line
+                    os.truncate(self._path, size_before)  # other readers would trip over half a line
             raise CannotWrite.because(error, self._path) from None
 
     def _rewrite(self) -> None:

@@ -10,6 +10,7 @@ MIB = 2**20
 
 
 def peak_mib(device: torch.device) -> float:
+    """The most that has been in use at once."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / MIB
     # ru_maxrss comes second because Linux hands it down from the process that started this one.
@@ -17,18 +18,26 @@ def peak_mib(device: torch.device) -> float:
 
 
 def current_mib(device: torch.device) -> float:
+    """What is in use now. On a system without /proc, the peak stands in for it."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device) / MIB
     return _status_mib("VmRSS") or _max_rss_mib()
 
 
 def _status_mib(field: str) -> float | None:
+    """A line such as `VmRSS:  1024 kB` of Linux's account of this process. None on other systems."""
     try:
         lines = Path("/proc/self/status").read_text(errors="replace").splitlines()
     except OSError:
         return None
-    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(f"{field}:")), None)
+    for line in lines:
+        if line.startswith(f"{field}:"):
+            return int(line.split()[1]) / 1024
+    return None
 
 
 def _max_rss_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (MIB if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform == "darwin":
+        return peak / MIB  # macOS counts in bytes, and others in KiB
+    return peak / 1024

@@ -9,42 +9,52 @@ from typing import Any
 
 from tqdm import tqdm
 
+_BAR_FORMAT = "step {n_fmt}/{total_fmt} |{bar}| eta {remaining}{postfix}"
+
 
 class Progress:
+    """What rank 0 prints during a run of `steps` steps."""
+
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._first: tuple[int, float] | None = None
-        self._bar: tqdm | None = None
+        # This process's first step is slow and comes after start-up, so the ETA counts from its end.
+        self._first_step: int | None = None
+        self._first_step_ended = 0.0
+        self._bar: tqdm | None = None  # only on a terminal
 
     def advance(self, step: int) -> None:
-        if self._first is None:
-            # The first step is slow and comes after start-up, so the ETA counts from its end.
-            self._first = step, time.monotonic()
+        """Call after every step."""
+        if self._first_step is None:
+            self._first_step = step
+            self._first_step_ended = time.monotonic()
             if sys.stdout.isatty():
-                layout = "step {n_fmt}/{total_fmt} |{bar}| eta {remaining}{postfix}"
                 self._bar = tqdm(
-                    total=self._steps, initial=step, file=sys.stdout, dynamic_ncols=True, bar_format=layout
+                    total=self._steps, initial=step, file=sys.stdout, dynamic_ncols=True, bar_format=_BAR_FORMAT
                 )
         elif self._bar is not None:
             self._bar.update(step - self._bar.n)
 
     def show(self, row: dict[str, Any]) -> None:
-        step = f"step {row['step']:>{len(str(self._steps))}}/{self._steps}"
-        validation = "".join(f"  {key} {value:.4f}" for key, value in row.items() if key.startswith("val_"))
-        if "loss" not in row:
+        """Show a row of metrics. An evaluation always gets a line of its own, which stays above the bar."""
+        digits = len(str(self._steps))
+        step = f"step {row['step']:>{digits}}/{self._steps}"
+        validation = ""
+        for key, value in row.items():
+            if key.startswith("val_"):
+                validation += f"  {key} {value:.4f}"
+
+        is_evaluation_only = "loss" not in row
+        if is_evaluation_only:
             self.say(step + validation)
-        elif self._bar is not None:
+        elif self._bar is None:
+            self.say(f"{step}  {_training_figures(row)}{validation}{self._eta(row['step'])}")
+        else:
             self._bar.set_postfix_str(f"loss {row['loss']:.4f}, {row['tokens_per_s']:,.0f} tok/s")
             if validation:
                 self.say(f"{step}  loss {row['loss']:.4f}{validation}")
-        else:
-            rate = f"  lr {row['lr']:.2e}" if "lr" in row else ""
-            self.say(
-                f"{step}  loss {row['loss']:.4f}  grad_norm {row.get('grad_norm', math.inf):.3g}{rate}  "
-                f"{row['step_s']:.3f} s/step  {row['tokens_per_s']:,.0f} tok/s{validation}{self._eta(row['step'])}"
-            )
 
     def say(self, text: str) -> None:
+        """Print a line without breaking the bar."""
         # A sample may hold characters that the terminal's encoding lacks.
         encoding = sys.stdout.encoding or "utf-8"
         tqdm.write(text.encode(encoding, "replace").decode(encoding), file=sys.stdout, nolock=True)
@@ -56,8 +66,17 @@ class Progress:
             self._bar = None
 
     def _eta(self, step: int) -> str:
-        if self._first is None or not self._first[0] < step < self._steps:
+        if self._first_step is None or not self._first_step < step < self._steps:
             return ""
-        first_step, first_time = self._first
-        seconds = (time.monotonic() - first_time) / (step - first_step) * (self._steps - step)
-        return f"  eta {tqdm.format_interval(seconds)}"
+        step_s = (time.monotonic() - self._first_step_ended) / (step - self._first_step)
+        return f"  eta {tqdm.format_interval(step_s * (self._steps - step))}"
+
+
+def _training_figures(row: dict[str, Any]) -> str:
+    # A step that overflowed under fp16 has no finite norm, and its row has none.
+    figures = [f"loss {row['loss']:.4f}", f"grad_norm {row.get('grad_norm', math.inf):.3g}"]
+    if "lr" in row:
+        figures.append(f"lr {row['lr']:.2e}")
+    figures.append(f"{row['step_s']:.3f} s/step")
+    figures.append(f"{row['tokens_per_s']:,.0f} tok/s")
+    return "  ".join(figures)

@@ -15,7 +15,10 @@ logger = logging.getLogger(__name__)
 
 
 class Tracker:
-    """Making one writes the first summary.json, plan.json and metrics.jsonl, and starts the W&B run."""
+    """Everything that a run reports to, behind `log` and `finish`.
+
+    Making one writes the first summary.json, plan.json and metrics.jsonl, and starts the W&B run.
+    """
 
     def __init__(
         self,
@@ -30,10 +33,12 @@ class Tracker:
         wandb_state: dict[str, Any],
     ) -> None:
         """`history` and `wandb_state` are those of the run that this one continues, or else empty."""
-        self._run_dir, self._config, self._plan_text = run_dir, config, plan.explain()
+        self._run_dir = run_dir
+        self._config = config
+        self._plan_text = plan.explain()
         self.failure: files.CannotWrite | None = None  # why metrics.jsonl takes no more rows
         run_dir.mkdir(parents=True, exist_ok=True)
-        (run_dir / "timeline.json").unlink(missing_ok=True)
+        (run_dir / "timeline.json").unlink(missing_ok=True)  # an earlier run's, whose layout may have differed
         plan.save(run_dir / "plan.json")
         files.write_summary(run_dir, summary)
         self.metrics = files.MetricsFile(run_dir, history)
@@ -41,9 +46,14 @@ class Tracker:
         self.wandb = WandBRun(settings, run_dir, {**config, "layout": summary["layout"]}, wandb_state)
 
     def log(self, row: dict[str, Any]) -> None:
-        """A row that cannot be written sets `failure`. The trainer then stops all ranks together, and tries to save."""
+        """Record a row of metrics.
+
+        A row that cannot be written sets `failure` and raises nothing. The trainer can then stop all ranks together,
+        and try to save.
+        """
         # metrics.jsonl has training steps only, so an evaluation alone can only add to its step's row.
-        if self.failure is None and ("loss" in row or self.metrics.has_step(row["step"])):
+        belongs_in_file = "loss" in row or self.metrics.has_step(row["step"])
+        if belongs_in_file and self.failure is None:
             try:
                 self.metrics.add(row)
             except files.CannotWrite as error:
@@ -52,7 +62,7 @@ class Tracker:
         self.wandb.log(row)
 
     def finish(self, summary: dict[str, Any], timeline: dict[str, Any] | None) -> None:
-        """Writes the closing summary and the report, and closes the W&B run."""
+        """Write the closing summary and the report, and close the W&B run."""
         self.progress.close()
         files.write_summary(self._run_dir, summary)
         uploads = [self._run_dir / "plan.json"]

@@ -21,13 +21,12 @@ logger = logging.getLogger(__name__)
 _MODES = ("online", "offline", "disabled")
 _START_TIMEOUT_S = 30
 _FINISH_TIMEOUT_S = 60
-# W&B makes a section of each prefix.
+# W&B gives each prefix a section of the dashboard, so `loss` is logged as `train/loss`.
 _SECTIONS = {
     "train": ("loss", "grad_norm", "loss_scale", "lr", "tokens", "epoch"),
     "speed": ("step_s", "tokens_per_s", "mfu", "bubble"),
     "memory": ("peak_memory_mib",),
 }
-_NAMES = {key: f"{section}/{key}" for section, keys in _SECTIONS.items() for key in keys}
 
 
 @dataclass(frozen=True)
@@ -44,61 +43,68 @@ class WandB:
     def __post_init__(self) -> None:
         if self.mode is not None and self.mode not in _MODES:
             raise ColoError(f"logger.mode={self.mode} is not known. Use one of: {', '.join(_MODES)}.")
-        tags = self.tags if isinstance(self.tags, Sequence) and not isinstance(self.tags, str) else [self.tags]
+        is_single_tag = isinstance(self.tags, str) or not isinstance(self.tags, Sequence)
+        tags = [self.tags] if is_single_tag else self.tags
         object.__setattr__(self, "tags", tuple(str(tag) for tag in tags if tag is not None))
         if not all(1 <= len(tag) <= 64 for tag in self.tags):
             raise ColoError(f"logger.tags={list(self.tags)}: W&B takes tags of 1 to 64 characters. Change the tag.")
-        if forbidden := set(self.project or "") & set("/\\#?%:"):
+        forbidden = set(self.project or "") & set("/\\#?%:")
+        if forbidden:
             raise ColoError(f"logger.project={self.project}: W&B forbids {' '.join(sorted(forbidden))}. Rename it.")
 
 
 class WandBRun:
-    """Does nothing when `settings` is None. `previous` is the `state` of the run that this one continues."""
+    """A job's W&B run. It does nothing when `settings` is None, and nothing more once W&B has failed.
+
+    `state` is the run's id, name and so on, which a checkpoint keeps. `previous` is the `state` of the run that this
+    one continues. wandb itself is imported on first use, because that is slow and many runs do without it.
+    """
 
     def __init__(self, settings: WandB | None, run_dir: Path, config: dict[str, Any], previous: dict[str, Any]):
         self.state = previous
         self._run: Any = None
-        if settings is not None and (settings.mode or os.environ.get("WANDB_MODE")) != "disabled":
-            with self._guard():
+        if settings is not None and _requested_mode(settings) != "disabled":
+            with self._surviving_failure():
                 self._start(settings, run_dir, config)
 
     def log(self, row: dict[str, Any]) -> None:
         if self._run is None:
             return
         # The step is a metric, because W&B drops rows behind its own counter, and a resumed run goes back.
-        with self._guard():
+        with self._surviving_failure():
             self._run.log({_metric_name(key): value for key, value in row.items()})
 
     def finish(self, summary: dict[str, Any], pages: dict[str, str], files: list[Path]) -> list[str]:
-        """Returns the lines that tell the user where the run is."""
+        """Upload the HTML `pages` and the `files`, and close the run. Returns lines that say where the run is."""
         if self._run is None:
             return []
         import wandb
 
         run = self._run
-        with self._guard():
-            folder, url = shlex.quote(str(Path(run.dir).parent)), None if run.offline else run.url
+        with self._surviving_failure():
+            directions = _where_to_find(run)
             for path in files:
                 # A copy, because W&B would link to the original, which a resumed run overwrites.
                 run.save(shutil.copy(path, run.dir), base_path=run.dir, policy="now", glob=False)
             # Given as text, a page goes through a folder that W&B made on import, which another fork may have removed.
             with tempfile.TemporaryDirectory() as scratch:
+                panels = {}
                 for name, page in pages.items():
-                    Path(scratch, f"{name}.html").write_text(page, encoding="utf-8")
-                run.log({f"report/{name}": wandb.Html(f"{scratch}/{name}.html", inject=False) for name in pages})
+                    path = Path(scratch, f"{name}.html")
+                    path.write_text(page, encoding="utf-8")
+                    panels[f"report/{name}"] = wandb.Html(str(path), inject=False)
+                run.log(panels)
             run.summary.update(summary)
             run.finish(exit_code=int(summary["status"] == "failed"))
             self._run = None
-            if url is None:
-                return [f"View the W&B run:  wandb leet {folder}", f"Upload it:         wandb sync {folder}"]
-            return [f"W&B run: {url}"]
+            return directions
         return []
 
     def _start(self, settings: WandB, run_dir: Path, config: dict[str, Any]) -> None:
+        """Start online if that is wanted and works, and otherwise offline. It never asks for a key."""
         import wandb
 
-        wanted = settings.mode or os.environ.get("WANDB_MODE")
-        if wanted not in ("offline", "dryrun"):
+        if _requested_mode(settings) not in ("offline", "dryrun"):
             try:
                 if wandb.login(prompt=False, verify=False):
                     self._open(settings, run_dir, config, online=True)
@@ -114,11 +120,15 @@ class WandBRun:
 
         previous = self.state
         # An offline run cannot be appended to, so each segment is a run of its own, and they share a group.
-        continued = previous.get("id") if online and previous.get("online") else None
-        run_id = continued or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
+        continued_id = None
+        if online and previous.get("online"):
+            continued_id = previous.get("id")
+        run_id = continued_id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
+        # The config comes first, then W&B's variables, then the run that this one continues.
         name = settings.name or os.environ.get("WANDB_NAME") or previous.get("name") or run_dir.name
         group = settings.group or os.environ.get("WANDB_RUN_GROUP") or previous.get("group")
-        group = group or (None if online else f"run-{run_id}")
+        if not group:
+            group = None if online else f"run-{run_id}"
         project = settings.project or os.environ.get("WANDB_PROJECT") or previous.get("project") or "colo"
         entity = settings.entity or previous.get("entity")
         self._run = wandb.init(
@@ -128,7 +138,7 @@ class WandBRun:
             group=group,
             tags=list(settings.tags) or None,
             id=run_id,
-            resume="allow" if continued else None,
+            resume="allow" if continued_id else None,
             mode="online" if online else "offline",
             dir=str(run_dir),
             config=config,
@@ -151,7 +161,8 @@ class WandBRun:
         }
 
     @contextmanager
-    def _guard(self) -> Iterator[None]:
+    def _surviving_failure(self) -> Iterator[None]:
+        """Turn any error into a warning, and give up on W&B for the rest of the run."""
         try:
             yield
         except Exception as error:
@@ -164,5 +175,22 @@ class WandBRun:
                 wandb.teardown()
 
 
+def _requested_mode(settings: WandB) -> str | None:
+    return settings.mode or os.environ.get("WANDB_MODE")
+
+
+def _where_to_find(run: Any) -> list[str]:
+    if not run.offline and run.url is not None:
+        return [f"W&B run: {run.url}"]
+    folder = shlex.quote(str(Path(run.dir).parent))
+    return [f"View the W&B run:  wandb leet {folder}", f"Upload it:         wandb sync {folder}"]
+
+
 def _metric_name(key: str) -> str:
-    return f"val/{key.removeprefix('val_')}" if key.startswith("val_") else _NAMES.get(key, key)
+    """W&B's name for a key of metrics.jsonl."""
+    if key.startswith("val_"):
+        return f"val/{key.removeprefix('val_')}"
+    for section, keys in _SECTIONS.items():
+        if key in keys:
+            return f"{section}/{key}"
+    return key
