@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
@@ -120,6 +121,34 @@ def world_timeout() -> Any:
     """The default group's timeout, which torch does not pass on to new groups."""
     world: Any = dist.group.WORLD
     return world._get_backend(world._device_types[0]).options._timeout
+
+
+# In a Python stack: the files of torch's collectives, and the function that sleeps while backward runs.
+COLLECTIVE_MODULES = ("distributed_c10d", "_functional_collectives")
+RUN_BACKWARD_FUNCTION = "_engine_run_backward"
+
+
+def collective_counts() -> list[int]:
+    """How many collectives this rank has issued on each backend of each of its process groups."""
+    counts = []
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    for group in groups:
+        for device in group._device_types:
+            with suppress(RuntimeError):  # a backend that keeps no count
+                counts.append(group._get_backend(device)._get_sequence_number_for_group())
+    return counts
+
+
+def set_default_group_timeout(timeout: timedelta) -> None:
+    """The timeout of process groups that are made without one. They do not inherit the world's."""
+    c10d: Any = dist.distributed_c10d
+    c10d.default_pg_timeout = timeout
+    c10d.default_pg_nccl_timeout = timeout
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """Nested lists, tuples and dicts, with `function` applied to each tensor in them."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
 
 
 @contextmanager

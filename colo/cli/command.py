@@ -26,8 +26,9 @@ from colo.cli.hydra_task import HydraTask
 from colo.errors import ColoError
 from colo.job.stopping import catching_stop_signals
 from colo.launch import torchrun
+from colo.launch.child import exit_at_once
 from colo.launch.host import stay_forkable
-from colo.launch.processes import Crashed, Stopped, exit_at_once
+from colo.launch.processes import Crashed, Stopped
 from colo.launch.rank import show_notices
 
 

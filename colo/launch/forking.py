@@ -15,7 +15,10 @@ _CUDA_ERROR_NOT_INITIALIZED = 3
 
 @contextlib.contextmanager
 def lasting_imports() -> Iterator[None]:
-    """Around large imports. They make millions of objects and no garbage, and must leave CUDA alone."""
+    """Surrounds large imports, to keep them quick and keep them from starting CUDA.
+
+    They make millions of objects and no garbage, so the garbage collector is off meanwhile.
+    """
     # Libraries ask `torch.cuda.is_available()` as they load. By default that starts CUDA, which a fork breaks.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     gc.disable()
@@ -27,7 +30,7 @@ def lasting_imports() -> Iterator[None]:
 
 
 def freeze_until_exit() -> None:
-    """Hides all present objects from the garbage collector, whose visits waste time and unshare a fork's pages."""
+    """Hide all present objects from the garbage collector, whose visits waste time and unshare a fork's pages."""
     gc.freeze()
     # Frozen objects would outlive the interpreter, and extensions such as Triton's report each one as a leak.
     atexit.unregister(gc.unfreeze)
@@ -39,5 +42,6 @@ def cuda_has_started() -> bool:
     try:
         driver = ctypes.CDLL(_CUDA_DRIVER, mode=os.RTLD_NOLOAD)
     except OSError:
-        return False
-    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED
+        return False  # nothing has even loaded the driver
+    device_count = ctypes.c_int()
+    return driver.cuDeviceGetCount(ctypes.byref(device_count)) != _CUDA_ERROR_NOT_INITIALIZED

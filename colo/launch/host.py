@@ -29,18 +29,25 @@ def threads_per_rank(local_ranks: int) -> int:
 
 
 def stay_forkable() -> None:
-    """Call before importing users' code. Once OpenMP has started its threads, a forked child hangs in it."""
-    _default_threads()
+    """Keep this process to one thread. Call it before importing users' code, which may compute.
+
+    Once OpenMP has started its threads, a forked child hangs in it.
+    """
+    _default_threads()  # cached now, before the next line changes it
     torch.set_num_threads(1)
 
 
 def require_devices(job: Job, local_ranks: int) -> None:
-    if job.setup.device_type == "cuda" and local_ranks > (gpus := torch.cuda.device_count()):
-        raise ColoError(
-            f"mesh={job.setup.mesh} needs {local_ranks} GPUs here, but this host has {gpus}. "
-            f"Use mesh={max(gpus, 1)}x1, start it on more hosts with torchrun, or add device=cpu."
-        )
-    if local_ranks * _LEAST_RANK_MIB > (memory_mib := host_limits.memory_bytes() // 2**20):
+    """Refuse more ranks than this host has GPUs or memory for."""
+    if job.setup.device_type == "cuda":
+        gpus = torch.cuda.device_count()
+        if local_ranks > gpus:
+            raise ColoError(
+                f"mesh={job.setup.mesh} needs {local_ranks} GPUs here, but this host has {gpus}. "
+                f"Use mesh={max(gpus, 1)}x1, start it on more hosts with torchrun, or add device=cpu."
+            )
+    memory_mib = host_limits.memory_bytes() // 2**20
+    if local_ranks * _LEAST_RANK_MIB > memory_mib:
         raise ColoError(
             f"mesh={job.setup.mesh} would start {local_ranks} processes here, of {_LEAST_RANK_MIB} MiB or more each, "
             f"but this host has {memory_mib} MiB. Use a smaller mesh, or add mode=plan to only see its plan."
@@ -49,12 +56,12 @@ def require_devices(job: Job, local_ranks: int) -> None:
 
 @contextlib.contextmanager
 def claim(run_dir: Path) -> Iterator[None]:
-    """Keeps a second run out of the folder. The kernel lets go when this one ends, however it ends."""
+    """Lock the folder, to keep a second run out of it. The kernel lets go when this one ends, however it ends."""
     run_dir.mkdir(parents=True, exist_ok=True)
     folder = os.open(run_dir, os.O_RDONLY)
     try:
         deadline = time.monotonic() + _CLAIM_PATIENCE_S
-        while _is_taken(folder):
+        while not _try_to_lock(folder):
             if time.monotonic() > deadline:
                 raise ColoError(f"Another run is using {run_dir}. Wait for it, or choose another hydra.run.dir.")
             time.sleep(0.1)
@@ -65,13 +72,16 @@ def claim(run_dir: Path) -> Iterator[None]:
 
 @functools.cache
 def _default_threads() -> int:
+    """What torch chose at start-up: OMP_NUM_THREADS, or else the physical cores."""
     return torch.get_num_threads()
 
 
-def _is_taken(descriptor: int) -> bool:
+def _try_to_lock(descriptor: int) -> bool:
+    """False if another process holds the lock."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Any other error means a file system without locks, as some clusters have.
-        return isinstance(error, BlockingIOError)
-    return False
+    except BlockingIOError:
+        return False
+    except OSError:
+        return True  # a file system without locks, as some clusters have
+    return True

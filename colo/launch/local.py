@@ -1,4 +1,8 @@
-"""Runs a job on this host: gets it ready, then starts one process for each rank."""
+"""Runs a job on this host: gets it ready, then starts one process for each rank.
+
+Getting ready reads the data and makes the plan. It happens once, before any rank starts, so that most mistakes are
+refused early and with one message.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,9 @@ import torch
 import torch.distributed as dist
 
 from colo.job.job import Job, Ready, get_ready, show_plan
+from colo.launch.child import Abort
 from colo.launch.host import claim, require_devices, threads_per_rank
-from colo.launch.processes import Abort, import_for_children, preload, run_in_children
+from colo.launch.processes import import_for_children, preload, run_in_children
 from colo.launch.rank import run_rank, show_notices, unless_interrupted
 from colo.tracking.files import CannotWrite, explaining_a_full_disk, read_json, write_summary
 
@@ -25,62 +30,93 @@ T = TypeVar("T")
 
 
 def launch(job: Job, timeout_s: float, on_ready: Callable[[], None], isolated: bool = False) -> dict[str, Any]:
-    """Returns the job's summary, or its plan. An `isolated` job leaves this process as it was, fit to run the next."""
+    """Run the job, and return its summary or its plan. `on_ready` is called once the job has passed its checks.
+
+    An `isolated` job does all of its work in children, which leaves this process fit to fork a sweep's next job.
+    """
     size = job.setup.mesh.size
-    threads = threads_per_rank(size)
     with explaining_a_full_disk(job.run_dir), claim(job.run_dir):
         if job.mode == "plan":
-            return in_child(show_plan, job) if isolated else _call(show_plan, job, threads)
+            return _without_ranks(show_plan, job, isolated)
         require_devices(job, size)
         if size == 1 and not isolated:
-            ready = _call(get_ready, job, threads)
-            on_ready()
-            _take_place(0, 1)
-            return unless_interrupted(run_rank(ready, dist.HashStore(), timeout_s, abort=None))
-        ready = in_child(get_ready, job)
-        on_ready()
-        with tempfile.TemporaryDirectory(prefix="colo-") as folder:
-            # A file, because a TCP store would listen on every interface.
-            work = partial(_rank, ready, f"{folder}/store", threads, timeout_s)
-            try:
-                return unless_interrupted(run_in_children(work, [f"rank {rank}" for rank in range(size)]))
-            except Exception as error:
-                _record_failure(job.run_dir, error)
-                raise
+            return _run_in_this_process(job, timeout_s, on_ready)
+        return _run_in_ranks(job, timeout_s, on_ready)
 
 
 def in_child(function: Callable[[Job], T], job: Job) -> T:
-    """Reading data and planning start threads and may touch a GPU, after which a process cannot fork ranks."""
+    """Call `function(job)` in a child process.
+
+    Reading data and planning start threads and may touch a GPU, after which a process cannot fork ranks.
+    """
     preload()
-    work = partial(_call, function, job, threads_per_rank(job.setup.mesh.size))
-    uses_wandb = job.logger is not None and job.mode == "train" and importlib.util.find_spec("wandb") is not None
-    later = ["wandb"] if uses_wandb else []
-    return run_in_children(work, ["preparing the job"], meanwhile=partial(import_for_children, *later))
+    # This process is idle meanwhile, so it imports what the ranks will need next.
+    for_ranks = []
+    if job.logger is not None and job.mode == "train" and importlib.util.find_spec("wandb") is not None:
+        for_ranks.append("wandb")
+    work = partial(_call_in_child, function, job, threads_per_rank(job.setup.mesh.size))
+    return run_in_children(work, ["preparing the job"], meanwhile=partial(import_for_children, *for_ranks))
 
 
-def _call(function: Callable[[Job], T], job: Job, threads: int, *_: Any) -> T:
+def _without_ranks(function: Callable[[Job], T], job: Job, isolated: bool) -> T:
+    if isolated:
+        return in_child(function, job)
+    return _call(function, job, threads_per_rank(job.setup.mesh.size))
+
+
+def _run_in_this_process(job: Job, timeout_s: float, on_ready: Callable[[], None]) -> dict[str, Any]:
+    """A job of one rank needs no child, and `breakpoint()` works in it."""
+    ready = _call(get_ready, job, threads_per_rank(1))
+    on_ready()
+    _set_rank_variables(rank=0, size=1)
+    return unless_interrupted(run_rank(ready, dist.HashStore(), timeout_s, abort=None))
+
+
+def _run_in_ranks(job: Job, timeout_s: float, on_ready: Callable[[], None]) -> dict[str, Any]:
+    size = job.setup.mesh.size
+    ready = in_child(get_ready, job)
+    on_ready()
+    with tempfile.TemporaryDirectory(prefix="colo-") as folder:
+        # The ranks meet through a file, because a TCP store would listen on every interface.
+        work = partial(_rank_main, ready, f"{folder}/store", threads_per_rank(size), timeout_s)
+        names = [f"rank {rank}" for rank in range(size)]
+        try:
+            return unless_interrupted(run_in_children(work, names))
+        except Exception as error:
+            _record_failure(job.run_dir, error)
+            raise
+
+
+def _call(function: Callable[[Job], T], job: Job, threads: int) -> T:
+    """Call it with as many threads as a rank will have, so that what the planner measures holds for the ranks."""
     show_notices()
     torch.set_num_threads(threads)
     with explaining_a_full_disk(job.run_dir):
         return function(job)
 
 
-def _rank(ready: Ready, store_path: str, threads: int, timeout_s: float, rank: int, abort: Abort) -> dict[str, Any]:
-    size = ready.job.setup.mesh.size
+def _call_in_child(function: Callable[[Job], T], job: Job, threads: int, _index: int, _abort: Abort) -> T:
+    return _call(function, job, threads)
+
+
+def _rank_main(
+    ready: Ready, store_path: str, threads: int, timeout_s: float, rank: int, abort: Abort
+) -> dict[str, Any]:
     show_notices(rank)
     torch.set_num_threads(threads)
-    _take_place(rank, size)
+    _set_rank_variables(rank, ready.job.setup.mesh.size)
     return run_rank(ready, dist.FileStore(store_path, -1), timeout_s, abort)
 
 
-def _take_place(rank: int, size: int) -> None:
-    loopback = "lo" if sys.platform == "linux" else "lo0"
+def _set_rank_variables(rank: int, size: int) -> None:
+    """Set what torchrun would, and keep the backends on loopback."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    loopback = "lo" if sys.platform == "linux" else "lo0"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
 
 
 def _record_failure(run_dir: Path, error: Exception) -> None:
-    """Rank 0 may have been killed before it could, or have seen only a lost connection."""
+    """Put the first cause in summary.json. Rank 0 may have been killed first, or have seen only a lost connection."""
     summary = read_json(run_dir / "summary.json")
     if summary.get("status") in ("running", "failed"):
         with contextlib.suppress(CannotWrite):

@@ -1,13 +1,23 @@
-"""Child processes that live and die together.
+"""Child processes that live and die together. This is the parent's side, and `child.py` the child's.
 
 They are forked from this process, which has already imported what they need: eight ranks then start in a fraction of
 the time and memory that spawning takes. That is safe because this process computes nothing itself, and so starts
 neither OpenMP's threads nor CUDA. Should a library start CUDA as it is imported, they are spawned, all at once.
+
+torch has two supervisors, `torch.multiprocessing.start_processes` and the one in `torch.distributed.elastic` that is
+built on it. In torch 2.13 neither does these things, each of which has a test in tests/launch:
+
+- End the ranks when the parent is killed. torch has them sent SIGINT, which a rank takes as a request to save after
+  its step, so ranks that are stuck in a step stay for good.
+- Report a failure as it is raised. torch waits for the process to exit, which any thread still at work holds up.
+- Show the first cause. Of the ranks that have exited, torch reports the one with the lowest number. Under elastic,
+  which polls, that is often a rank that only lost its connection.
+- Pass a stop signal on and wait for the ranks to save. The first supervisor dies of the signal at once, and elastic
+  kills the ranks after 30 s.
 """
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import importlib
 import math
@@ -19,27 +29,28 @@ import pickle
 import signal
 import sys
 import tempfile
-import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 
 from colo.errors import ColoError
 from colo.job.stopping import STOP_SIGNALS, catching_stop_signals
+from colo.launch.child import ChildFailure, Work, child_main
 from colo.launch.forking import cuda_has_started, lasting_imports
 
-Abort = Callable[[BaseException], NoReturn]  # ends a child with this error, from any of its threads
-Work = Callable[[int, Abort], Any]
-
+# Slow imports that torch and transformers put off until first use, when each rank would pay for its own copy.
 _SHARED_IMPORTS = ("torch._dynamo", "transformers.modeling_utils", "transformers.modeling_layers")
-_PEERS_GRACE_S = 2.0
-_FIRST_GRACE_S = 6.0  # rank 0 has a summary to write and a W&B run to close
+# After a failure, all children get the first period to exit by themselves. Rank 0 gets the second as well, since it
+# has a summary to write and a W&B run to close.
+_GRACE_S = 2.0
+_FIRST_CHILD_GRACE_S = 6.0
+# One Ctrl-C may arrive twice, from the terminal and from a launcher. A later one is a second press.
+_ECHO_S = 1.0
 
 
 class Stopped(BaseException):
@@ -54,19 +65,13 @@ class Crashed(Exception):
     """A child failed for a reason that is not known to be the user's. The message holds its traceback."""
 
 
-@dataclass(frozen=True)
-class _Failure:
-    time: float  # monotonic, so comparable between the processes of one host
-    message: str
-    kind: type[Exception] = Crashed
-
-
 def preload(*more: str) -> None:
-    """Imports what every child needs, so that they share one copy."""
+    """Import what every child needs, and these modules too."""
     import_for_children(*_SHARED_IMPORTS, *more)
 
 
 def import_for_children(*modules: str) -> None:
+    """Import modules here so that forked children share one copy. Spawned ones would gain nothing."""
     if _start_method() != "fork":
         return
     with lasting_imports():
@@ -74,42 +79,34 @@ def import_for_children(*modules: str) -> None:
             importlib.import_module(name)
 
 
-def exit_at_once(code: int) -> NoReturn:
-    """An orderly exit would wait for threads that are stuck in a collective."""
-    if threading.current_thread() is threading.main_thread():
-        atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
-    os._exit(code)
-
-
 def run_in_children(work: Work, names: Sequence[str], meanwhile: Callable[[], None] = lambda: None) -> Any:
-    """Calls `work(index, abort)` in one process for each name, and returns the first one's result.
+    """Call `work(index, abort)` in one process for each name, and return the first one's result.
 
-    If any fails, ends them all and raises the earliest cause. A signal to stop is passed on, and raises `Stopped`.
+    This process calls `meanwhile` once they have started. If any fails, all are ended and the earliest cause is
+    raised. A signal to stop is passed on, and raises `Stopped`.
     """
-    children, method = _Children(names), _start_method()
-    with catching_stop_signals(children.on_signal), _handed_over(work, method) as parcel:
+    supervisor = _Supervisor(names)
+    method = _start_method()
+    with catching_stop_signals(supervisor.on_signal), _work_for_children(work, method) as work_or_path:
         try:
-            children.start(parcel, method)
+            supervisor.start(work_or_path, method)
             meanwhile()
-            children.wait(math.inf, until_failure=True)
-            if children.failures:
-                children.wait(_PEERS_GRACE_S)
-                children.kill(range(1, len(names)))
-                children.wait(_FIRST_GRACE_S)
+            supervisor.wait(math.inf, until_failure=True)
+            if supervisor.failures:
+                supervisor.wait(_GRACE_S)
+                supervisor.kill(range(1, len(names)))
+                supervisor.wait(_FIRST_CHILD_GRACE_S)
         finally:
-            children.kill(range(len(names)))
-        return children.outcome()
+            supervisor.kill(range(len(names)))
+        return supervisor.outcome()
 
 
 @contextlib.contextmanager
-def _handed_over(work: Work, method: str) -> Iterator[Work | Path]:
-    """A fork inherits its work. A spawned child finds it in a file.
+def _work_for_children(work: Work, method: str) -> Iterator[Work | Path]:
+    """The work itself, which a fork inherits, or a file of it for a spawned child.
 
-    Its arguments come through a pipe that it reads only after its imports. Once they overfill that pipe, as a plan
-    does, each start waits for the child's imports, and the ranks start one after another.
+    A spawned child's arguments come through a pipe that it reads only after its imports. Once they overfill that
+    pipe, as a plan does, each start waits for the child's imports, and the ranks start one after another.
     """
     if method == "fork":
         yield work
@@ -120,15 +117,23 @@ def _handed_over(work: Work, method: str) -> Iterator[Work | Path]:
         yield path
 
 
-class _Children:
+@dataclass(frozen=True)
+class _ChildProcess:
+    process: Any  # a multiprocessing.Process
+    report: Connection  # carries one message, a result or a ChildFailure, and is then closed
+
+
+class _Supervisor:
+    """The children of one `run_in_children`, and what has become of each. All are known by their index."""
+
     def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
-        self.live: dict[int, tuple[Any, Connection]] = {}
-        self.results: dict[int, Any] = {}
-        self.failures: dict[int, _Failure] = {}
-        self.signal: int | None = None
-        self.signal_time = math.inf
-        self.cut_short = False
+        self.failures: dict[int, ChildFailure] = {}
+        self._names = names
+        self._running: dict[int, _ChildProcess] = {}
+        self._results: dict[int, Any] = {}
+        self._stop_signal: int | None = None  # the first that this process got
+        self._stop_signal_time = math.inf
+        self._killed_by_stop = False  # a child died of the stop itself, so the failures are no news to the user
 
     def start(self, work: Work | Path, method: str) -> None:
         context: Any = multiprocessing.get_context(method)
@@ -137,137 +142,127 @@ class _Children:
         # A child must not run this process's handlers before it has set its own.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            for index, name in enumerate(self.names):
+            for index, name in enumerate(self._names):
                 reader, writer = context.Pipe(duplex=False)
-                process = context.Process(target=_child, args=(work, index, writer, os.getpid()), name=name)
+                process = context.Process(target=child_main, args=(work, index, writer, os.getpid()), name=name)
                 process.start()
                 writer.close()
-                self.live[index] = process, reader
+                self._running[index] = _ChildProcess(process, reader)
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
-    def on_signal(self, number: int, _: Any) -> None:
-        insists = number == signal.SIGINT and time.monotonic() > self.signal_time + 1
-        self.cut_short |= insists
-        if self.signal is None:
-            self.signal, self.signal_time = number, time.monotonic()
-        # Never SIGINT: the terminal has sent them one already, and a second means "do not save".
-        for process, _reader in list(self.live.values()):
-            if insists:
-                process.kill()
+    def on_signal(self, number: int, _frame: Any) -> None:
+        """Ask the children to save and stop. A second Ctrl-C kills them."""
+        is_second_ctrl_c = number == signal.SIGINT and time.monotonic() > self._stop_signal_time + _ECHO_S
+        if is_second_ctrl_c:
+            self._killed_by_stop = True
+        if self._stop_signal is None:
+            self._stop_signal = number
+            self._stop_signal_time = time.monotonic()
+        for child in list(self._running.values()):
+            if is_second_ctrl_c:
+                child.process.kill()
             elif number != signal.SIGUSR2:
-                process.terminate()
-            elif process.exitcode is None:
-                os.kill(process.pid, number)
+                # Never SIGINT: the terminal has sent them one already, and a second means "do not save".
+                child.process.terminate()
+            elif child.process.exitcode is None:
+                os.kill(child.process.pid, signal.SIGUSR2)
 
     def wait(self, seconds: float, until_failure: bool = False) -> None:
+        """Collect reports and exits until all children have gone, or the time is up."""
         deadline = time.monotonic() + seconds
-        while self.live and time.monotonic() < deadline and not (until_failure and self.failures):
-            readers = [reader for _, reader in self.live.values() if not reader.closed]
-            sentinels = [process.sentinel for process, _ in self.live.values()]
-            # A grandchild can hold both open, hence the timeout.
-            multiprocessing.connection.wait(readers + sentinels, timeout=0.2)
-            for index in list(self.live):
+        while self._running and time.monotonic() < deadline:
+            if until_failure and self.failures:
+                return
+            events = []
+            for child in self._running.values():
+                events.append(child.process.sentinel)
+                if not child.report.closed:
+                    events.append(child.report)
+            # A grandchild can hold both open after the child has died, hence the timeout.
+            multiprocessing.connection.wait(events, timeout=0.2)
+            for index in list(self._running):
                 self._collect(index)
 
     def kill(self, indices: range) -> None:
-        for index in [index for index in indices if index in self.live]:
-            process, reader = self.live.pop(index)
+        """Kill those of these children that still run, with every process that they started."""
+        for index in indices:
+            child = self._running.pop(index, None)
+            if child is None:
+                continue
             descendants = []
             with contextlib.suppress(psutil.Error):
-                descendants = psutil.Process(process.pid).children(recursive=True)
-            for each in [process, *descendants]:
+                descendants = psutil.Process(child.process.pid).children(recursive=True)
+            for process in [child.process, *descendants]:
                 with contextlib.suppress(psutil.Error):
-                    each.kill()
-            process.join()
-            reader.close()
+                    process.kill()
+            child.process.join()
+            child.report.close()
 
     def outcome(self) -> Any:
-        if self.signal is not None and (self.cut_short or not self.failures):
-            raise Stopped(self.signal)
-        if not self.failures:
-            return self.results[0]
-        # The others fail only because this one did.
-        index, first = min(self.failures.items(), key=lambda item: item[1].time)
-        agreed = sum(each.message == first.message for each in self.failures.values()) == len(self.names)
-        if first.kind is Crashed:
-            error: Exception = Crashed(f"{self.names[index]} {first.message}")
-        else:
-            error = ColoError(first.message if agreed else f"on {self.names[index]}: {first.message}")
-        if self.signal is not None:
-            raise Stopped(self.signal) from error
-        raise error
+        """The first child's result. Raises if there was a failure or a stop signal."""
+        if self._stop_signal is not None:
+            if self.failures and not self._killed_by_stop:
+                raise Stopped(self._stop_signal) from self._first_cause()
+            raise Stopped(self._stop_signal)
+        if self.failures:
+            raise self._first_cause()
+        return self._results[0]
+
+    def _first_cause(self) -> Exception:
+        """The earliest failure. The other children fail only because that one did."""
+        index = min(self.failures, key=lambda index: self.failures[index].time)
+        first = self.failures[index]
+        if not first.is_colo_error:
+            return Crashed(f"{self._names[index]} {first.message}")
+        messages = [failure.message for failure in self.failures.values()]
+        all_say_the_same = messages.count(first.message) == len(self._names)
+        if all_say_the_same:
+            return ColoError(first.message)
+        return ColoError(f"on {self._names[index]}: {first.message}")
 
     def _collect(self, index: int) -> None:
-        process, reader = self.live[index]
-        code = process.exitcode
-        if not reader.closed and reader.poll():
-            with contextlib.suppress(EOFError, OSError), reader:
-                report = pickle.loads(reader.recv_bytes())
-                (self.failures if isinstance(report, _Failure) else self.results)[index] = report
-        if code is None:
+        """Take a child's report if it has come, and note its exit if it has gone."""
+        child = self._running[index]
+        # In this order: a child that had exited by now has sent whatever it was going to.
+        exit_code = child.process.exitcode
+        if not child.report.closed and child.report.poll():
+            self._read_report(index)
+        if exit_code is None:
             return
-        del self.live[index]
-        reader.close()
-        if index not in self.results and index not in self.failures:
-            # Before the trainer has anything to save, the forwarded signal simply ends it.
-            self.cut_short |= self.signal is not None and -code in (signal.SIGTERM, signal.SIGUSR2)
-            self.failures[index] = _Failure(-math.inf, _describe_exit(code))
+        del self._running[index]
+        child.report.close()
+        if index in self._results or index in self.failures:
+            return
+        # Before the trainer has anything to save, the forwarded signal simply ends it.
+        if self._stop_signal is not None and -exit_code in (signal.SIGTERM, signal.SIGUSR2):
+            self._killed_by_stop = True
+        # A death without a report has no time. It counts as the earliest, since no lost connection causes one.
+        self.failures[index] = ChildFailure(-math.inf, _describe_exit(exit_code))
+
+    def _read_report(self, index: int) -> None:
+        # The pipe of a child that died without a word ends with nothing in it.
+        with contextlib.suppress(EOFError, OSError), self._running[index].report as pipe:
+            report = pickle.loads(pipe.recv_bytes())
+            if isinstance(report, ChildFailure):
+                self.failures[index] = report
+            else:
+                self._results[index] = report
 
 
-def _child(work: Work | Path, index: int, writer: Connection, parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGUSR2, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    if not isinstance(work, Path):
-        atexit._clear()  # a fork's are its parent's
-    reporting = threading.Lock()
-
-    def leave(report: bytes, code: int) -> NoReturn:
-        reporting.acquire()
-        # Sent while this rank's connections are still open, so it precedes the errors of the ranks that lose them.
-        with contextlib.suppress(OSError):
-            writer.send_bytes(report)
-        exit_at_once(code)
-
-    def abort(error: BaseException) -> NoReturn:
-        leave(pickle.dumps(_describe_error(error)), 1)
-
-    try:
-        if isinstance(work, Path):
-            with lasting_imports():
-                work = pickle.loads(work.read_bytes())
-        assert callable(work)
-        # Not the connection's own pickler, which would move tensors to shared memory that ends with this process.
-        result = pickle.dumps(work(index, abort))
-    except BaseException as error:
-        abort(error)
-    leave(result, 0)
-
-
-def _die_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def _describe_error(error: BaseException) -> _Failure:
-    now = time.monotonic()
-    if isinstance(error, ColoError):
-        return _Failure(now, str(error), ColoError)
-    headline = f"{type(error).__name__}: {error}".splitlines()[0]
-    return _Failure(now, f"failed with {headline}\n\n{''.join(traceback.format_exception(error)).rstrip()}")
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code} before it had finished."
-    hint = " The usual cause is that the host ran out of memory." if code == -signal.SIGKILL else ""
-    return f"was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
+def _describe_exit(exit_code: int) -> str:
+    """`multiprocessing` gives minus the signal's number for a process that a signal ended."""
+    if exit_code >= 0:
+        return f"exited with code {exit_code} before it had finished."
+    number = -exit_code
+    description = f"was ended by signal {number} ({signal.strsignal(number)})."
+    if number == signal.SIGKILL:
+        description += " The usual cause is that the host ran out of memory."
+    return description
 
 
 def _start_method() -> str:
     # CUDA does not survive a fork, and a library may have started it on import. Nor do macOS's system libraries.
-    return "fork" if sys.platform == "linux" and not cuda_has_started() else "spawn"
+    if sys.platform == "linux" and not cuda_has_started():
+        return "fork"
+    return "spawn"

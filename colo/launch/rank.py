@@ -13,16 +13,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from colo import compat
 from colo.job.check import check
 from colo.job.job import Ready
 from colo.job.trainer import train
-from colo.launch.processes import Abort, Stopped
+from colo.launch.child import Abort
+from colo.launch.processes import Stopped
 from colo.launch.watchdog import ANSWER_S, watch
 from colo.tracking.files import explaining_a_full_disk
 
 
 def show_notices(rank: int = 0) -> None:
-    """All ranks have the same things to say, so only rank 0 says them."""
+    """Print colo's log on stdout. All ranks have the same things to say, so ranks above 0 show only errors."""
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     for name in ("colo", "hydra_plugins"):
         if logging.getLogger(name).level == logging.NOTSET:
@@ -33,19 +35,22 @@ def show_notices(rank: int = 0) -> None:
 
 
 def run_rank(ready: Ready, store: dist.Store, timeout_s: float, abort: Abort | None) -> dict[str, Any]:
-    """Takes its place from the variables that torchrun sets. Without `abort`, nothing watches for a hung rank."""
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    """Run this rank's part of the job, and return the summary.
+
+    The rank's place comes from the variables that torchrun sets. Without `abort`, nothing watches for a hung rank.
+    """
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
     backend = "gloo"
     if ready.job.setup.device_type == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         backend = "cpu:gloo,cuda:nccl"
     # The watchdog has the better message, so it gets time to speak first.
     backend_timeout = timedelta(seconds=1.2 * timeout_s + 6 * ANSWER_S)
-    # Subgroups take these defaults, not their parent's timeout.
-    for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
-        setattr(dist.distributed_c10d, default, backend_timeout)
+    compat.set_default_group_timeout(backend_timeout)
     watchdog_store = store.clone()  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=backend_timeout)
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_a_full_disk(ready.job.run_dir))
         if abort is not None and size > 1:
@@ -57,6 +62,7 @@ def run_rank(ready: Ready, store: dist.Store, timeout_s: float, abort: Abort | N
 
 
 def unless_interrupted(result: dict[str, Any]) -> dict[str, Any]:
+    """The summary of a run that went to its end. Raises `Stopped` for one that saved and stopped on a signal."""
     if result.get("status") == "interrupted":
         raise Stopped(result["signal"])
     return result

@@ -1,4 +1,7 @@
-"""Joins the ranks that torchrun started, on one host or several."""
+"""Joins the ranks that torchrun started, on one host or several.
+
+Until the process group exists, the ranks talk through torchrun's key-value store.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,9 @@ import torch.distributed as dist
 
 from colo.errors import ColoError
 from colo.job.job import Job, show_plan
+from colo.launch.child import exit_at_once
 from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.preparation import NO_LIMIT, get_ready_together
-from colo.launch.processes import exit_at_once
 from colo.launch.rank import run_rank, unless_interrupted
 from colo.tracking.files import explaining_a_full_disk
 
@@ -35,6 +38,7 @@ def started_by_torchrun() -> bool:
 
 
 def may_restart() -> bool:
+    """Whether torchrun was given `--max-restarts`."""
     return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
 
 
@@ -43,16 +47,19 @@ class World:
 
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
-        store, self.rank, self.size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s + 30)))
-        self.store = dist.PrefixStore(agree_on_attempt(store, self.rank, self.size, timeout_s + 30), store)
+        joining_s = timeout_s + 30  # the ranks finish their imports at different times
+        store, self.rank, self.size = next(dist.rendezvous("env://", timeout=timedelta(seconds=joining_s)))
+        prefix = agree_on_attempt(store, self.rank, self.size, joining_s)
+        self.store = dist.PrefixStore(prefix, store)
 
     def from_first(self, name: str, value: T) -> T:
-        """Rank 0's value."""
+        """Rank 0's value. Each call needs a `name` of its own."""
         if self.rank == 0:
             self.store.set(name, pickle.dumps(value))  # type: ignore[arg-type]
         return pickle.loads(self.store.get(name))
 
     def run(self, job: Job, on_ready: Callable[[], None]) -> dict[str, Any]:
+        """Run the job, and return its summary. Rank 0 calls `on_ready` once the job has passed its checks."""
         if job.mode == "plan":
             return show_plan(job) if self.rank == 0 else {}
         if job.setup.mesh.size != self.size:
@@ -73,7 +80,10 @@ class World:
             return unless_interrupted(run_rank(ready, self.store, self.timeout_s, self._abort))
 
     def _require_shared_folder(self, job: Job) -> None:
-        """Otherwise each host would write its part of a checkpoint where the others cannot read it."""
+        """Refuse a run folder in which some rank cannot see a file that rank 0 has made.
+
+        Otherwise each host would write its part of a checkpoint where the others cannot read it.
+        """
         marker = job.run_dir / f".shared-{secrets.token_hex(8)}"
         with contextlib.ExitStack() as cleanup:
             if self.rank == 0:
@@ -88,7 +98,7 @@ class World:
                         "Put hydra.run.dir on a file system that all hosts share, or set checkpoint.enabled=false."
                     )
                 time.sleep(_POLL_S)
-            self._barrier("folder")
+            self._barrier("folder")  # before rank 0 removes the marker
 
     def _barrier(self, name: str) -> None:
         if self.store.add(f"{name}/count", 1) == self.size:
@@ -96,6 +106,7 @@ class World:
         self.store.wait([f"{name}/all"], NO_LIMIT)
 
     def _abort(self, error: BaseException) -> NoReturn:
+        """The watchdog's way out. torchrun sees this rank exit, and ends the others."""
         print(f"Error on rank {self.rank}: {error}", file=sys.stderr, flush=True)
         exit_at_once(1)
 
@@ -107,26 +118,39 @@ def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) 
     restart count will not do, since a replaced host counts from 0. Instead each rank posts a fresh token, and rank 0
     answers every token that it finds, stale or not, until all ranks have turned up under its own.
     """
-    token = secrets.token_hex(8)
+    if rank == 0:
+        return _offer_prefix(store, size, timeout_s)
+    return _ask_for_prefix(store, rank, timeout_s)
+
+
+def _ask_for_prefix(store: dist.Store, rank: int, timeout_s: float) -> str:
     deadline = time.monotonic() + timeout_s
-    if rank > 0:
-        store.set(f"colo/hello/{rank}", token)
-        while not store.check([f"colo/welcome/{token}"]):
-            _wait_for([0], deadline, timeout_s)
-        prefix = store.get(f"colo/welcome/{token}").decode()
-        store.set(f"{prefix}/here/{rank}", "")
-        return prefix
-    prefix, absent = f"colo/{token}", list(range(1, size))
-    while absent := [other for other in absent if not store.check([f"{prefix}/here/{other}"])]:
-        for other in absent:
-            if store.check([f"colo/hello/{other}"]):
-                store.set(f"colo/welcome/{store.get(f'colo/hello/{other}').decode()}", prefix)
-        _wait_for(absent, deadline, timeout_s)
+    token = secrets.token_hex(8)
+    store.set(f"colo/hello/{rank}", token)
+    while not store.check([f"colo/welcome/{token}"]):
+        _pause_or_time_out([0], deadline, timeout_s)
+    prefix = store.get(f"colo/welcome/{token}").decode()
+    store.set(f"{prefix}/here/{rank}", "")
     return prefix
 
 
-def _wait_for(ranks: list[int], deadline: float, timeout_s: float) -> None:
+def _offer_prefix(store: dist.Store, size: int, timeout_s: float) -> str:
+    deadline = time.monotonic() + timeout_s
+    prefix = f"colo/{secrets.token_hex(8)}"
+    absent = list(range(1, size))
+    while True:
+        absent = [rank for rank in absent if not store.check([f"{prefix}/here/{rank}"])]
+        if not absent:
+            return prefix
+        for rank in absent:
+            if store.check([f"colo/hello/{rank}"]):
+                token = store.get(f"colo/hello/{rank}").decode()
+                store.set(f"colo/welcome/{token}", prefix)
+        _pause_or_time_out(absent, deadline, timeout_s)
+
+
+def _pause_or_time_out(absent: list[int], deadline: float, timeout_s: float) -> None:
     if time.monotonic() > deadline:
-        names = ", ".join(f"rank {rank}" for rank in ranks[:8])
+        names = ", ".join(f"rank {rank}" for rank in absent[:8])
         raise ColoError(f"Timed out after {timeout_s:g} s: {names} never joined. See its log, or raise timeout_s.")
     time.sleep(_POLL_S)

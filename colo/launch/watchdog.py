@@ -1,14 +1,20 @@
 """Ends a run in which one rank has kept the others waiting too long, and says which.
 
-A backend's own timeout names the rank that waited, not the one that hung. So each rank counts its collectives.
-Once the count has stood still for the timeout, it asks the others where they are, through the store. A rank that does
-not answer, or that is not itself waiting in a collective, is the one that hung.
+Each rank counts its collectives. Once the count has stood still for the timeout, it asks the others where they are,
+through the store. A rank that does not answer, or that is not itself waiting in a collective, is the one that hung.
+
+The process group's own timeout stays behind this one, as a last resort. Nothing in torch 2.13 names the rank, as the
+tests in tests/launch require:
+
+- A timeout of gloo or NCCL is raised by the ranks that waited, and does not say for whom.
+- `monitored_barrier` names a rank only while all the others are in that barrier. A rank that hangs within a step
+  leaves them in some other collective, and if rank 0 hangs, nobody is named.
+- The flight recorder lists one rank's collectives. Finding the culprit takes every rank's dump and a separate tool.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import socket
 import sys
@@ -16,25 +22,41 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from colo import compat
 from colo.errors import ColoError
-from colo.launch.processes import Abort
+from colo.launch.child import Abort
 
-ANSWER_S = 5.0
+ANSWER_S = 5.0  # how long the ranks have to say where they are
 _TICK_S = 0.5
-_TORCH = str(Path(torch.__file__).parent)
+_MOST_RANKS_NAMED = 8
+_TORCH_FOLDER = str(Path(torch.__file__).parent)
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """A rank's answer when it is asked where it is."""
+
+    waiting: bool  # for other ranks, in a collective
+    place: str  # follows "rank 3" in a message
 
 
 @contextlib.contextmanager
 def watch(store: dist.Store, timeout_s: float, abort: Abort) -> Iterator[None]:
-    """`store` must be a client of its own, or a blocked call in the main thread would block this one too."""
+    """Watch for a hang during the block, on every rank. A hang is reported through `abort`, from another thread.
+
+    `store` must be a client of its own, or a blocked call in the main thread would block the watchdog too.
+    """
     watchdog = _Watchdog(dist.PrefixStore("watchdog", store), timeout_s, abort)
-    threads = [threading.Thread(target=duty, daemon=True) for duty in (watchdog.watch_ranks, watchdog.watch_store)]
+    threads = [
+        threading.Thread(target=watchdog.watch_ranks, daemon=True),
+        threading.Thread(target=watchdog.watch_store, daemon=True),
+    ]
     for thread in threads:
         thread.start()
     try:
@@ -45,89 +67,126 @@ def watch(store: dist.Store, timeout_s: float, abort: Abort) -> Iterator[None]:
             thread.join(_TICK_S)
 
 
-def blame(answers: dict[int, dict[str, Any]], size: int) -> str | None:
-    """Names the hung ranks, given the answers of those that gave one. None if no rank is waiting for another."""
-    waiting = {rank for rank, answer in answers.items() if answer["waiting"]}
-    if not waiting:
+def blame(answers: dict[int, Whereabouts], size: int) -> str | None:
+    """Name the hung ranks, given the answers of those that gave one. None if no rank is waiting for another."""
+    if not any(answer.waiting for answer in answers.values()):
         # All are busy, or rank 0 works on alone after the others have finished.
         return None
-    if silent := [rank for rank in range(size) if rank not in answers]:
-        return "; ".join(f"rank {rank} does not answer, so it is frozen or its host is lost" for rank in silent[:8])
-    hung = [rank for rank in range(size) if rank not in waiting]
-    places = "; ".join(f"rank {rank} {answers[rank]['place']}" for rank in (hung or range(size))[:8])
-    return places if hung else f"every rank is waiting for another ({places})"
+
+    silent = [rank for rank in range(size) if rank not in answers]
+    if silent:
+        named = silent[:_MOST_RANKS_NAMED]
+        return "; ".join(f"rank {rank} does not answer, so it is frozen or its host is lost" for rank in named)
+
+    def places(ranks: list[int]) -> str:
+        return "; ".join(f"rank {rank} {answers[rank].place}" for rank in ranks[:_MOST_RANKS_NAMED])
+
+    hung = [rank for rank in range(size) if not answers[rank].waiting]
+    if hung:
+        return places(hung)
+    return f"every rank is waiting for another ({places(list(range(size)))})"
 
 
 class _Watchdog:
-    """Counts time in ticks, so that a run suspended by Ctrl-Z has not hung."""
+    """One rank's two watching threads. They count time in ticks, so a run that Ctrl-Z suspends has not hung.
+
+    Questions are numbered. A rank asks by setting `ask/<round>`, and each sets `answer/<round>/<rank>` in reply.
+    """
 
     def __init__(self, store: dist.Store, timeout_s: float, abort: Abort) -> None:
-        self.store, self.timeout_s, self.abort = store, timeout_s, abort
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.done = threading.Event()
-        self.round = self.ticks = 0
+        self._store = store
+        self._timeout_s = timeout_s
+        self._abort = abort
+        self._rank = dist.get_rank()
+        self._size = dist.get_world_size()
+        # Read here, because the current device is a setting of each thread.
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._round = 0  # the first that this rank has not answered
+        self._ticks = 0  # of `watch_ranks`
 
     def watch_ranks(self) -> None:
-        count, idle_s = _collectives_issued(), 0.0
-        with contextlib.suppress(dist.DistError):
+        """Answer the other ranks, and ask them once this one has issued no collective for the timeout."""
+        count = _collectives_issued()
+        idle_s = 0.0
+        with contextlib.suppress(dist.DistError):  # the store has gone, so the run is ending anyway
             while not self.done.wait(_TICK_S):
-                self.ticks += 1
-                before, count = count, _collectives_issued()
-                idle_s = idle_s + _TICK_S if count == before else 0.0
-                if idle_s >= self.timeout_s:
-                    verdict = blame(self._ask(), self.size)
+                self._ticks += 1
+                previous_count = count
+                count = _collectives_issued()
+                idle_s = idle_s + _TICK_S if count == previous_count else 0.0
+                if idle_s >= self._timeout_s:
+                    verdict = blame(self._ask(), self._size)
+                    # Asking takes a while, in which the slow rank may have arrived.
                     if verdict and _collectives_issued() == count:
                         self._give_up(verdict)
-                    idle_s = self.timeout_s / 2
+                    idle_s = self._timeout_s / 2  # a long step, so ask again in half the time
                 self._answer()
 
     def watch_store(self) -> None:
-        """Under torchrun the store is on rank 0's host. If that freezes, `watch_ranks` blocks with no timeout."""
-        progress, idle_s = None, 0.0
-        while self.rank > 0 and not self.done.wait(_TICK_S):
-            before, progress = progress, (self.ticks, _collectives_issued())
-            idle_s = idle_s + _TICK_S if progress == before else 0.0
-            if idle_s >= self.timeout_s + 2 * ANSWER_S:
+        """Give up if `watch_ranks` itself is stuck, and training too.
+
+        Under torchrun the store is on rank 0's host. If that freezes, a call to the store blocks with no timeout.
+        """
+        if self._rank == 0:
+            return
+        progress = None
+        idle_s = 0.0
+        while not self.done.wait(_TICK_S):
+            previous_progress = progress
+            progress = (self._ticks, _collectives_issued())
+            idle_s = idle_s + _TICK_S if progress == previous_progress else 0.0
+            if idle_s >= self._timeout_s + 2 * ANSWER_S:
                 self._give_up("rank 0, whose host has the store, does not answer, so it is frozen or lost")
 
     def _give_up(self, verdict: str) -> None:
         if not self.done.is_set():
             cure = "If it is only slow, raise timeout_s."
-            self.abort(ColoError(f"Timed out after {self.timeout_s:g} s: {verdict}. {cure}"))
+            self._abort(ColoError(f"Timed out after {self._timeout_s:g} s: {verdict}. {cure}"))
 
-    def _ask(self) -> dict[int, dict[str, Any]]:
-        keys = [f"answer/{self.round}/{rank}" for rank in range(self.size)]
-        self.store.set(f"ask/{self.round}", "")
+    def _ask(self) -> dict[int, Whereabouts]:
+        """The whereabouts of each rank that answers in time, this one included."""
+        keys = [f"answer/{self._round}/{rank}" for rank in range(self._size)]
+        self._store.set(f"ask/{self._round}", "")
         for _ in range(int(ANSWER_S / _TICK_S)):
             self._answer()
-            if self.store.check(keys) or self.done.is_set():
+            if self._store.check(keys) or self.done.is_set():
                 break
             time.sleep(_TICK_S)
+
         # Every idle rank asks, so on a large mesh a request for each answer would swamp the store.
-        answered = list(range(self.size))
-        if not self.store.check(keys):
-            answered = [rank for rank in answered if self.store.check([keys[rank]])]
-        answers = self.store.multi_get([keys[rank] for rank in answered])
-        return {rank: json.loads(answer) for rank, answer in zip(answered, answers, strict=True)}
+        answered = list(range(self._size))
+        if not self._store.check(keys):
+            answered = [rank for rank in answered if self._store.check([keys[rank]])]
+        texts = self._store.multi_get([keys[rank] for rank in answered])
+        answers = {}
+        for rank, text in zip(answered, texts, strict=True):
+            answers[rank] = Whereabouts(**json.loads(text))
+        return answers
 
     def _answer(self) -> None:
-        while self.store.check([f"ask/{self.round}"]):
-            self.store.set(f"answer/{self.round}/{self.rank}", json.dumps(_whereabouts(self.gpu)))
-            self.round += 1
+        while self._store.check([f"ask/{self._round}"]):
+            answer = json.dumps(asdict(_whereabouts(self._gpu)))
+            self._store.set(f"answer/{self._round}/{self._rank}", answer)
+            self._round += 1
 
 
-def _whereabouts(gpu: int | None) -> dict[str, Any]:
+def _whereabouts(gpu: int | None) -> Whereabouts:
+    """Whether this rank waits in a collective, and its innermost line of code outside torch."""
     stack = _working_stack()
-    in_torch = list(itertools.takewhile(lambda frame: frame.filename.startswith(_TORCH), stack))
-    caller = stack[min(len(in_torch), len(stack) - 1)]
-    waiting = (
-        any(Path(frame.filename).stem in ("distributed_c10d", "_functional_collectives") for frame in in_torch)
-        or ".wait()" in (stack[0].line or "")  # waiting on a collective's handle leaves no frame of its own
-        or (gpu is not None and not torch.cuda.default_stream(gpu).query())  # NCCL blocks the stream, not the host
-    )
-    place = f"on {socket.gethostname()} is stuck in {caller.name} at {caller.filename}:{caller.lineno}"
-    return {"waiting": waiting, "place": place}
+    in_collective = False
+    for frame in stack:
+        if not frame.filename.startswith(_TORCH_FOLDER):
+            break
+        if Path(frame.filename).stem in compat.COLLECTIVE_MODULES:
+            in_collective = True
+    # Waiting on a collective's handle leaves no frame of its own.
+    waits_on_handle = ".wait()" in (stack[0].line or "")
+    waiting = in_collective or waits_on_handle
+    if not waiting and gpu is not None:
+        waiting = not torch.cuda.default_stream(gpu).query()  # NCCL blocks the stream, not the host
+    place = f"on {socket.gethostname()} is stuck in {frame.name} at {frame.filename}:{frame.lineno}"
+    return Whereabouts(waiting, place)
 
 
 def _working_stack() -> list[traceback.FrameSummary]:
@@ -136,27 +195,19 @@ def _working_stack() -> list[traceback.FrameSummary]:
     For CUDA tensors, autograd runs backward on a thread of its own while the main thread sleeps. That thread has
     Python frames only while it is in a hook or a custom function, and they then continue the main thread's.
     """
-    frames = sys._current_frames()
-    stack = list(traceback.extract_stack(frames.pop(threading.main_thread().ident or 0)))
-    if stack[-1].name == "_engine_run_backward":
-        for frame in frames.values():
-            other = traceback.extract_stack(frame)
+    frames_by_thread = sys._current_frames()
+    main_frame = frames_by_thread.pop(threading.main_thread().ident or 0)
+    stack = list(traceback.extract_stack(main_frame))
+    if stack[-1].name == compat.RUN_BACKWARD_FUNCTION:
+        for frame in frames_by_thread.values():
+            other_stack = traceback.extract_stack(frame)
             # Every thread that Python starts begins in `threading`. Autograd's are started from C++.
-            if other[0].filename != threading.__file__:
-                stack += other
+            if other_stack[0].filename != threading.__file__:
+                stack += other_stack
                 break
     return stack[::-1]
 
 
 def _collectives_issued() -> int:
-    """By this rank, on every backend of every group that it is in. gloo counts sends and receives too.
-
-    torch has no public count.
-    """
-    count = 0
-    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-    for group in groups:
-        for device in group._device_types:
-            with contextlib.suppress(RuntimeError):  # a backend that keeps no count
-                count += group._get_backend(device)._get_sequence_number_for_group()
-    return count
+    """How many this rank has issued, over all of its process groups. gloo counts sends and receives too."""
+    return sum(compat.collective_counts())

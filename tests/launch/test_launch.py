@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from colo.launch import host
-from colo.launch.watchdog import blame
+from colo.launch.watchdog import Whereabouts, blame
 from tests.cli import jobs
 from tests.cli.jobs import command, note, summary
 from tests.cli_harness import TINY, run_cli, start_cli, wait_for
@@ -71,7 +71,8 @@ def test_a_hung_rank_times_out_and_is_named(tmp_path, trouble, rank, message):
 
 
 def test_nobody_is_blamed_unless_a_rank_is_waiting():
-    busy, waiting = ({"waiting": flag, "place": "is here"} for flag in (False, True))
+    busy = Whereabouts(waiting=False, place="is here")
+    waiting = Whereabouts(waiting=True, place="is here")
     assert blame({0: busy, 1: busy}, 2) is None
     assert blame({0: busy}, 2) is None
     assert blame({0: waiting, 1: busy, 2: waiting}, 3) == "rank 1 is here"

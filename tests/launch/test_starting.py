@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -51,6 +52,17 @@ def test_gpu_ranks_are_forked_unless_cuda_has_started(monkeypatch, driver_says, 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: SimpleNamespace(cuDeviceGetCount=lambda count: status))
     assert processes._start_method() == method
+
+
+@pytest.mark.skipif(processes._start_method() != "fork", reason="a local function cannot be spawned")
+def test_a_failure_is_reported_without_waiting_for_the_ranks_other_threads(tmp_path):
+    def work(index, abort):
+        threading.Timer(60, (tmp_path / "waited").touch).start()
+        raise ValueError("the first cause")
+
+    with pytest.raises(processes.Crashed, match="rank 0 failed with ValueError: the first cause"):
+        processes.run_in_children(work, ["rank 0"])
+    assert not (tmp_path / "waited").exists()
 
 
 def test_what_the_imports_made_is_freed_at_exit():

@@ -51,7 +51,7 @@ def test_a_rank_is_found_where_its_backward_thread_is(waits_for_peers):
 
     def is_found():
         answer = watchdog._whereabouts(None)
-        return answer["waiting"] == waits_for_peers and f"stuck in {hook.__name__} " in answer["place"]
+        return answer.waiting == waits_for_peers and f"stuck in {hook.__name__} " in answer.place
 
     def look():
         try:

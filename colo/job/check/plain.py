@@ -21,33 +21,43 @@ _RESIDENT_BYTES = 2**30  # a model with more weights than this has them on its d
 
 
 class PlainModel:
-    """Its exact weights, gradients and optimizer state are on a shelf. Only its passes use the device."""
+    """The user's model, trained by a plain loop that takes one weight at a time.
+
+    Its exact weights, gradients and optimizer state are on a `Shelf`, and are read and updated on the CPU. Only the
+    forward and backward passes use the device, on copies of the weights. It runs in eval mode, so without dropout.
+    """
 
     def __init__(self, ready: Ready, device: torch.device) -> None:
-        self._job, self._device = ready.job, device
+        self._job = ready.job
+        self._device = device
         built = ready.build_model()
-        self._model, self.notices = built.module.eval(), built.notices()
+        self._model = built.module.eval()
+        self.notices = built.notices()
         if self._job.setup.reparam is not None:
             self._job.setup.reparam.apply(self._model, seed=self._job.setup.seed)
         self._shelf = Shelf(self._job.run_dir)
+
         self.parameters: dict[str, nn.Parameter] = _by_saved_name(self._model, self._model.named_parameters())
         self.trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
         self._streams = sum(parameter.nbytes for parameter in self.parameters.values()) > _RESIDENT_BYTES
         self._place(_starting_values(self._model, built.weights, self._job.setup.seed))
+        # Only now, because moving a model to a device replaces its buffers.
         self.buffers: dict[str, Tensor] = _by_saved_name(self._model, self._model.named_buffers())
+
         self._has_gradient: set[str] = set()
-        self._state_keys: dict[str, list[str]] = {}
+        self._state_keys: dict[str, list[str]] = {}  # of each weight's optimizer state, such as "exp_avg"
         for name in self.trained:
             self.parameters[name].register_post_accumulate_grad_hook(functools.partial(self._shelve_gradient, name))
 
     def weight(self, name: str) -> Tensor:
+        """A copy of the exact weight, on the CPU."""
         return self._shelf.get(("weight", name))
 
     def set_weight(self, name: str, value: Tensor) -> None:
         self._shelf.put(("weight", name), value.to(self.parameters[name].dtype))
 
     def gradient(self, name: str) -> Tensor:
-        """From the latest `backward`. Zeros for a weight that it did not reach."""
+        """The gradient from the latest `backward`. It is zeros for a weight that it did not reach."""
         if name not in self._has_gradient:
             return torch.zeros(self.parameters[name].shape)
         return self._shelf.get(("gradient", name))
@@ -69,28 +79,31 @@ class PlainModel:
         return loss.item()
 
     def step(self, name: str, gradient: Tensor | None, grad_norm: float) -> None:
-        """Clips and applies one weight's gradient, with an optimizer that has only that weight."""
+        """Clip and apply one weight's gradient, with an optimizer that has only that weight."""
         if gradient is None:
             return
         weight = nn.Parameter(self.weight(name))
         weight.grad = gradient.to(weight.dtype)
         if self._job.setup.clip_norm is not None:
             nn.utils.clip_grads_with_norm_([weight], self._job.setup.clip_norm, torch.tensor(grad_norm))
+
         optimizer = self._job.optim([(name, weight)])
         for key in self._state_keys.get(name, ()):
             optimizer.state[weight][key] = self._shelf.get(("state", name, key))
         optimizer.step()
-        state = {key: value for key, value in optimizer.state.pop(weight, {}).items() if value is not None}
-        self._state_keys[name] = list(state)
-        for key, value in state.items():
-            self._shelf.put(("state", name, key), value)
+
+        self._state_keys[name] = []
+        for key, value in optimizer.state.pop(weight, {}).items():
+            if value is not None:
+                self._state_keys[name].append(key)
+                self._shelf.put(("state", name, key), value)
         self.set_weight(name, weight)
 
     def close(self) -> None:
         self._shelf.close()
 
     def _place(self, starting_value: Callable[[str, Tensor], Tensor]) -> None:
-        """Moves the weights to the shelf, one at a time, and the rest of the model to the device."""
+        """Move the weights to the shelf, one at a time, and the rest of the model to the device."""
         stand_ins = placeholders(self.parameters, self._device) if self._streams else {}
         for name, parameter in self.parameters.items():
             self.set_weight(name, starting_value(name, parameter))
@@ -114,6 +127,7 @@ class PlainModel:
         return weight.copy_(weight.to(self._job.setup.precision.dtype))
 
     def _weights_on_device(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which the model computes with the shelf's current weights."""
         if self._streams:
             return streamed(self.parameters, self._load, self._job.run_dir)
         for name, parameter in self.parameters.items():
@@ -121,8 +135,10 @@ class PlainModel:
         return contextlib.nullcontext()
 
     def _shelve_gradient(self, name: str, parameter: Tensor) -> None:
+        """Take a gradient off the device as soon as backward has made it."""
         assert parameter.grad is not None
-        gradient, parameter.grad = parameter.grad.to_dense().cpu(), None
+        gradient = parameter.grad.to_dense().cpu()
+        parameter.grad = None
         if name in self._has_gradient:  # a model that recomputes may run backward in several parts
             gradient += self.gradient(name)
         self._shelf.put(("gradient", name), gradient)
@@ -132,29 +148,34 @@ class PlainModel:
 def _loss_of(output: Any) -> Tensor:
     if torch.is_tensor(output):
         return output
-    return output["loss"] if isinstance(output, Mapping) else output.loss
+    if isinstance(output, Mapping):
+        return output["loss"]
+    return output.loss
 
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    """cuDNN rounds fp32 operands to 10 bits by default, and a model's code may have asked that of all products.
+    """Make fp32 products exact within the block, and restore the switches afterwards.
 
-    torch has an older and a newer set of switches, and raises an error where they disagree. The older set both.
+    cuDNN rounds fp32 operands to 10 bits by default, and a model's code may have asked that of all products. torch has
+    an older and a newer set of switches, and raises an error where they disagree. The older ones set both.
     """
     backends: Any = torch.backends
     newer = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     before = [switch.fp32_precision for switch in newer]
-    for_products = "highest"
+    cudnn_used_tf32 = backends.cudnn.conv.fp32_precision == backends.cudnn.rnn.fp32_precision == "tf32"
+    matmul_precision = "highest"
     with contextlib.suppress(RuntimeError):  # only the newer switches were set
-        for_products = torch.get_float32_matmul_precision()
+        matmul_precision = torch.get_float32_matmul_precision()
+
     torch.set_float32_matmul_precision("highest")
     backends.cudnn.allow_tf32 = False
     backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(for_products)
-        backends.cudnn.allow_tf32 = before[2:] == ["tf32", "tf32"]
+        torch.set_float32_matmul_precision(matmul_precision)
+        backends.cudnn.allow_tf32 = cudnn_used_tf32
         for switch, precision in zip(newer, before, strict=True):
             switch.fp32_precision = precision
 
@@ -162,9 +183,13 @@ def _without_tf32() -> Iterator[None]:
 def _starting_values(
     model: nn.Module, weights: Callable[[str], Tensor] | None, seed: int
 ) -> Callable[[str, Tensor], Tensor]:
-    """A function from one of the model's tensors, and its saved name, to its value before training."""
+    """A function from one of the model's tensors, and its saved name, to its value before training.
+
+    A model that was built whole has its values. One on the meta device gets them from `weights`, by name.
+    """
     derived = derived_weights(model)
 
+    # A reparameterized weight's parts are made together, and asked for one after another.
     @functools.lru_cache(maxsize=1)
     def parts_of(name: str) -> dict[str, Tensor]:
         assert weights is not None
@@ -175,13 +200,15 @@ def _starting_values(
             return tensor
         assert weights is not None
         owner, _, part = name.rpartition(".")
-        return parts_of(owner)[part] if owner in derived else weights(name)
+        if owner in derived:
+            return parts_of(owner)[part]
+        return weights(name)
 
     return starting_value
 
 
 def _by_saved_name(model: nn.Module, tensors: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-    """Under the engine's names, in which a reparameterization's tensors are `<weight>.<part>`."""
+    """The tensors under the engine's names, in which a reparameterization's tensors are `<weight>.<part>`."""
     renamed = {}
     for weight, derived in derived_weights(model).items():
         for part, path in derived.parts.items():

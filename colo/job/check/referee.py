@@ -18,7 +18,9 @@ from colo.tracking.files import write_json
 
 
 def _largest(tensor: Tensor) -> float:
-    return float(tensor.abs().max()) if tensor.numel() else 0.0
+    if tensor.numel() == 0:
+        return 0.0
+    return float(tensor.abs().max())
 
 
 def _root_mean_square(tensor: Tensor) -> float:
@@ -26,7 +28,7 @@ def _root_mean_square(tensor: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class _Bounds:
+class _ErrorBounds:
     """The largest errors that rounding explains, as shares of the value."""
 
     loss: float
@@ -35,16 +37,16 @@ class _Bounds:
     size: Callable[[Tensor], float]  # of a gradient, and of its error
 
 
-_FP32 = _Bounds(loss=1e-5, grad_norm=1e-4, gradient=1e-3, size=_largest)
+_FP32 = _ErrorBounds(loss=1e-5, grad_norm=1e-4, gradient=1e-3, size=_largest)
 # In a pretrained model, bf16 alone moves single elements by over a tenth of the largest, so the whole is measured.
-_BF16 = _Bounds(loss=2e-2, grad_norm=0.05, gradient=0.2, size=_root_mean_square)
-_LOSS_FLOOR = 2e-5
+_BF16 = _ErrorBounds(loss=2e-2, grad_norm=0.05, gradient=0.2, size=_root_mean_square)
+_LOSS_FLOOR = 2e-5  # an absolute error that the loss may have on top of its share
 # Both optimizers are given the same fp32 gradients, so this holds in any precision.
 _UPDATE_BOUND = 1e-3
 
 
 @dataclass(frozen=True)
-class Step:
+class CheckedStep:
     """A step's batch, and what the engine made of it."""
 
     number: int
@@ -54,19 +56,26 @@ class Step:
 
 
 class Referee:
-    """For each step: `take_weights`, `compare_backward`, `compare_update`. Each holds one engine tensor at a time."""
+    """Holds the engine to the plain model, and raises ColoError at the first difference.
+
+    For each step call `take_weights`, `compare_backward` and `compare_update`, in that order. Each takes the engine's
+    whole tensors as `(name, tensor)` pairs, and holds one at a time. Comparisons are written as `not error <= bound`,
+    so that a NaN fails them.
+    """
 
     def __init__(self, job: Job, plain: PlainModel) -> None:
-        self._job, self._plain = job, plain
-        self._exact = isinstance(job.setup.precision, FP32)
-        self._bounds = _FP32 if self._exact else _BF16
-        self._steps: list[dict[str, Any]] = []
+        self._job = job
+        self._plain = plain
+        self._is_fp32 = isinstance(job.setup.precision, FP32)
+        self._bounds = _FP32 if self._is_fp32 else _BF16
+        self._steps: list[dict[str, Any]] = []  # the figures of each step that has passed, for check.json
         self._update_sizes: dict[str, float] = {}  # the most that the plain optimizer moved each weight by
 
     @torch.no_grad()
-    def take_weights(self, step: Step, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Gives the plain model the engine's weights and buffers. At the first step they must be its own."""
-        plain, missing = self._plain, dict.fromkeys(self._plain.parameters)
+    def take_weights(self, step: CheckedStep, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Give the plain model the engine's weights and buffers. At the first step the weights must be its own."""
+        plain = self._plain
+        missing = dict.fromkeys(plain.parameters)  # a set that keeps its order
         for name, value in tensors:
             if name in plain.buffers:
                 plain.buffers[name].copy_(value)
@@ -78,16 +87,12 @@ class Referee:
         if missing:
             raise self._differs(step, f"the engine has no weight {next(iter(missing))}")
 
-    def compare_backward(self, step: Step, gradients: Iterable[tuple[str, Tensor | None]]) -> None:
-        """Compares the loss and the gradients, and steps the plain optimizer."""
-        plain, bounds = self._plain, self._bounds
+    def compare_backward(self, step: CheckedStep, gradients: Iterable[tuple[str, Tensor | None]]) -> None:
+        """Compare the loss and the gradients, and step the plain optimizer."""
+        plain = self._plain
         loss = plain.backward(step.batch)
-        sizes, squares = {}, 0.0
-        for name in plain.trained:
-            expected = plain.gradient(name)
-            sizes[name] = bounds.size(expected)
-            squares += float(torch.linalg.vector_norm(expected, dtype=torch.float64)) ** 2
-        scales, norm = _scales(sizes), math.sqrt(squares)
+        sizes, norm = self._measure_plain_gradients()
+        scales = _gradient_scales(sizes)
         if not math.isfinite(loss + norm):
             raise self._failed(
                 f"Nothing can be checked: at step {step.number} the plain process itself has a loss of "
@@ -99,20 +104,23 @@ class Referee:
         self._update_sizes = dict.fromkeys(plain.trained, 0.0)
         for name, gradient in gradients:
             if name in errors and gradient is not None:
-                errors[name] = bounds.size(gradient - plain.gradient(name)) / scales[name]
+                errors[name] = self._bounds.size(gradient - plain.gradient(name)) / scales[name]
                 # Adam would magnify the rounding in a gradient near zero, so both sides step from the engine's.
                 before = plain.weight(name)
                 plain.step(name, gradient, step.grad_norm)
                 self._update_sizes[name] = _largest(before.sub_(plain.weight(name)))
         self._judge_backward(step, loss, norm, errors)
 
-    def compare_update(self, step: Step, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def compare_update(self, step: CheckedStep, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Compare the updated weights, and print the step's line."""
         for name, updated in tensors:
             if name not in self._update_sizes:
                 continue
-            expected, update = self._plain.weight(name), self._update_sizes[name]
+            expected = self._plain.weight(name)
+            update = self._update_sizes[name]
             error = _largest(updated - expected)
-            if not error <= _UPDATE_BOUND * update + 2 * torch.finfo(torch.float32).eps * _largest(expected):
+            rounding = 2 * torch.finfo(torch.float32).eps * _largest(expected)
+            if not error <= _UPDATE_BOUND * update + rounding:
                 raise self._differs(step, f"the update of {name}, of up to {update:.2g}, is off by {error:.2g}")
         row = self._steps[-1]
         print(
@@ -123,18 +131,31 @@ class Referee:
         )
 
     def conclude(self) -> dict[str, Any]:
+        """Announce that every step has passed. Returns what check.json holds."""
         print(
             f"The check passed: for {len(self._steps)} steps, the loss, all {len(self._plain.trained)} gradients and "
             f"the update match one plain process. Gradients may be off by {self._bounds.gradient:g} of their scale.",
             flush=True,
         )
-        if not self._exact:
+        if not self._is_fp32:
             name = self._job.setup.precision.name
             print(f"The plain process is fp32, so {name} gets wide bounds. For the tight ones add precision=fp32.")
         return self._save("finished")
 
-    def _judge_backward(self, step: Step, loss: float, norm: float, errors: dict[str, float]) -> None:
-        bounds, losses = self._bounds, f"{step.loss:.7g} against {loss:.7g}"
+    def _measure_plain_gradients(self) -> tuple[dict[str, float], float]:
+        """The size of each of the plain model's gradients, and their global norm."""
+        sizes = {}
+        squared_norm = 0.0
+        for name in self._plain.trained:
+            gradient = self._plain.gradient(name)
+            sizes[name] = self._bounds.size(gradient)
+            squared_norm += float(torch.linalg.vector_norm(gradient, dtype=torch.float64)) ** 2
+        return sizes, math.sqrt(squared_norm)
+
+    def _judge_backward(self, step: CheckedStep, loss: float, norm: float, errors: dict[str, float]) -> None:
+        """`loss` and `norm` are the plain model's. The gradients are judged first, since they name a parameter."""
+        bounds = self._bounds
+        losses = f"{step.loss:.7g} against {loss:.7g}"
         for name, error in errors.items():
             if not error <= bounds.gradient:
                 raise self._differs(
@@ -159,8 +180,10 @@ class Referee:
             }
         )
 
-    def _differs(self, step: Step, what: str) -> ColoError:
-        rerun = "" if self._exact else f" To rule out {self._job.setup.precision.name}'s rounding, add precision=fp32."
+    def _differs(self, step: CheckedStep, what: str) -> ColoError:
+        rerun = ""
+        if not self._is_fp32:
+            rerun = f" To rule out {self._job.setup.precision.name}'s rounding, add precision=fp32."
         notices = "".join(f"\n{notice}" for notice in self._plain.notices)
         return self._failed(
             f"The check failed at step {step.number}: compared with one plain process, {what}.{rerun} "
@@ -170,6 +193,7 @@ class Referee:
         )
 
     def _failed(self, message: str) -> ColoError:
+        """The error to raise, which is also written to check.json."""
         self._save("failed", error=message)
         return ColoError(message)
 
@@ -179,14 +203,19 @@ class Referee:
         return content
 
 
-def _scales(own: dict[str, float]) -> dict[str, float]:
-    """Each gradient's own size, raised towards its neighbours' where it is no more than their rounding.
+def _gradient_scales(sizes: dict[str, float]) -> dict[str, float]:
+    """What each gradient's error is measured against: its own size, unless that is tiny beside its neighbours'.
 
     Some gradients, such as that of attention's key bias, are zero in exact arithmetic and pure noise in practice.
     """
-    in_module: dict[str, float] = {}
-    for name, size in own.items():
+    largest_in_module: dict[str, float] = {}
+    for name, size in sizes.items():
         module = name.rpartition(".")[0]
-        in_module[module] = max(in_module.get(module, 0.0), size)
-    floor = max(1e-5 * max(own.values()), torch.finfo(torch.float32).tiny)
-    return {name: max(size, 0.1 * in_module[name.rpartition(".")[0]], floor) for name, size in own.items()}
+        largest_in_module[module] = max(largest_in_module.get(module, 0.0), size)
+    floor = max(1e-5 * max(sizes.values()), torch.finfo(torch.float32).tiny)
+
+    scales = {}
+    for name, size in sizes.items():
+        module = name.rpartition(".")[0]
+        scales[name] = max(size, 0.1 * largest_in_module[module], floor)
+    return scales

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Hashable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,12 +14,22 @@ from torch import Tensor
 from colo.errors import ColoError
 
 
+@dataclass(frozen=True)
+class _ShelfEntry:
+    offset: int  # in bytes
+    shape: torch.Size
+    dtype: torch.dtype
+
+
 class Shelf:
-    """The file has no name, so it goes when the process ends, however it ends. The kernel caches what it can."""
+    """Tensors by key, in one temporary file in `folder`.
+
+    The file has no name, so it goes when the process ends, however it ends. The kernel caches what it can.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._places: dict[Hashable, tuple[int, torch.Size, torch.dtype]] = {}  # each key's offset, shape and dtype
+        self._entries: dict[Hashable, _ShelfEntry] = {}
         self._end = 0
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -27,31 +38,39 @@ class Shelf:
             raise self._cannot_write(error) from None
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._entries)
 
     def put(self, key: Hashable, tensor: Tensor) -> None:
-        """A tensor that is like the key's last one takes its place in the file."""
+        """Store a tensor. If the key already has one of that shape and dtype, it is overwritten in place."""
         tensor = tensor.detach().cpu().contiguous()
-        if key not in self._places or self._places[key][1:] != (tensor.shape, tensor.dtype):
-            self._places[key] = self._end, tensor.shape, tensor.dtype
+        entry = self._entries.get(key)
+        if entry is None or entry.shape != tensor.shape or entry.dtype != tensor.dtype:
+            entry = _ShelfEntry(self._end, tensor.shape, tensor.dtype)
+            self._entries[key] = entry
             self._end += tensor.nbytes
-        offset, unwritten = self._places[key][0], _bytes_of(tensor)
+        offset = entry.offset
+        unwritten = _bytes_of(tensor)
         try:
+            # One call moves at most 2 GiB.
             while unwritten.nbytes:
                 count = os.pwrite(self._file.fileno(), unwritten, offset)
-                offset, unwritten = offset + count, unwritten[count:]
+                offset += count
+                unwritten = unwritten[count:]
         except OSError as error:
             raise self._cannot_write(error) from None
 
     def get(self, key: Hashable) -> Tensor:
-        """A copy, on the CPU."""
-        offset, shape, dtype = self._places[key]
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        """A copy of the key's tensor, on the CPU."""
+        entry = self._entries[key]
+        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+        offset = entry.offset
         unread = _bytes_of(tensor)
         while unread.nbytes:
-            if not (count := os.preadv(self._file.fileno(), [unread], offset)):
+            count = os.preadv(self._file.fileno(), [unread], offset)
+            if count == 0:
                 raise ColoError(f"The check's temporary file in {self._folder} was cut short. Check that disk.")
-            offset, unread = offset + count, unread[count:]
+            offset += count
+            unread = unread[count:]
         return tensor
 
     def close(self) -> None:
@@ -65,6 +84,7 @@ class Shelf:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
+    """A contiguous CPU tensor's own memory, which can be written to."""
     if not tensor.numel():
         return memoryview(b"")
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
