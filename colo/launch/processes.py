@@ -12,8 +12,8 @@ built on it. In torch 2.13 neither does these things, each of which has a test i
 - Report a failure as it is raised. torch waits for the process to exit, which any thread still at work holds up.
 - Show the first cause. Of the ranks that have exited, torch reports the one with the lowest number. Under elastic,
   which polls, that is often a rank that only lost its connection.
-- Pass a stop signal on and wait for the ranks to save. The first supervisor dies of the signal at once, and elastic
-  kills the ranks after 30 s.
+- Pass a stop signal on and wait for the ranks to save. The first supervisor dies of the signal at once. elastic
+  raises from its handler, and then waits out a time limit even for ranks that have saved.
 """
 
 from __future__ import annotations

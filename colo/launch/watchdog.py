@@ -174,9 +174,11 @@ class _Watchdog:
 def _whereabouts(gpu: int | None) -> Whereabouts:
     """Whether this rank waits in a collective, and its innermost line of code outside torch."""
     stack = _working_stack()
+    caller = stack[-1]
     in_collective = False
     for frame in stack:
         if not frame.filename.startswith(_TORCH_FOLDER):
+            caller = frame
             break
         if Path(frame.filename).stem in compat.COLLECTIVE_MODULES:
             in_collective = True
@@ -185,7 +187,7 @@ def _whereabouts(gpu: int | None) -> Whereabouts:
     waiting = in_collective or waits_on_handle
     if not waiting and gpu is not None:
         waiting = not torch.cuda.default_stream(gpu).query()  # NCCL blocks the stream, not the host
-    place = f"on {socket.gethostname()} is stuck in {frame.name} at {frame.filename}:{frame.lineno}"
+    place = f"on {socket.gethostname()} is stuck in {caller.name} at {caller.filename}:{caller.lineno}"
     return Whereabouts(waiting, place)
 
 

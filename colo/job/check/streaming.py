@@ -93,7 +93,7 @@ class _WeightStream(compat.TorchDispatchMode):
         if tensor.untyped_storage().nbytes() < _SHELVED_BYTES:
             return lambda: tensor
 
-        # An activation is shelved with its gaps, since attention's backward kernels expect the strides that their forward saw.
+        # An activation is shelved with its gaps: attention's backward expects the strides that its forward saw.
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         key = len(self._activations)
         self._activations.put(key, tensor.as_strided((span,), (1,)))
