@@ -15,6 +15,7 @@ tests in tests/launch require:
 from __future__ import annotations
 
 import contextlib
+import dis
 import json
 import socket
 import sys
@@ -24,6 +25,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import FrameType
 
 import torch
 import torch.distributed as dist
@@ -177,37 +179,49 @@ def _whereabouts(gpu: int | None) -> Whereabouts:
     caller = stack[-1]
     in_collective = False
     for frame in stack:
-        if not frame.filename.startswith(_TORCH_FOLDER):
+        if not frame.f_code.co_filename.startswith(_TORCH_FOLDER):
             caller = frame
             break
-        if Path(frame.filename).stem in compat.COLLECTIVE_MODULES:
+        if Path(frame.f_code.co_filename).stem in compat.COLLECTIVE_MODULES:
             in_collective = True
-    # Waiting on a collective's handle leaves no frame of its own.
-    waits_on_handle = ".wait()" in (stack[0].line or "")
-    waiting = in_collective or waits_on_handle
+    waiting = in_collective or _waits_on_handle(stack[0])
     if not waiting and gpu is not None:
         waiting = not torch.cuda.default_stream(gpu).query()  # NCCL blocks the stream, not the host
-    place = f"on {socket.gethostname()} is stuck in {caller.name} at {caller.filename}:{caller.lineno}"
-    return Whereabouts(waiting, place)
+    line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+    return Whereabouts(waiting, f"on {socket.gethostname()} is stuck in {caller.f_code.co_name} at {line}")
 
 
-def _working_stack() -> list[traceback.FrameSummary]:
+def _waits_on_handle(frame: FrameType) -> bool:
+    """Whether the frame's current line calls `.wait`. On a collective's handle, that leaves no frame of its own.
+
+    It reads the bytecode, because the source file may have been edited since the run began.
+    """
+    for instruction in dis.get_instructions(frame.f_code):
+        is_on_line = instruction.positions is not None and instruction.positions.lineno == frame.f_lineno
+        if is_on_line and instruction.opname in ("LOAD_METHOD", "LOAD_ATTR") and instruction.argval == "wait":
+            return True
+    return False
+
+
+def _working_stack() -> list[FrameType]:
     """Where this rank's work stands, innermost frame first.
 
     For CUDA tensors, autograd runs backward on a thread of its own while the main thread sleeps. That thread has
     Python frames only while it is in a hook or a custom function, and they then continue the main thread's.
     """
     frames_by_thread = sys._current_frames()
-    main_frame = frames_by_thread.pop(threading.main_thread().ident or 0)
-    stack = list(traceback.extract_stack(main_frame))
-    if stack[-1].name == compat.RUN_BACKWARD_FUNCTION:
+    main_stack = _stack_of(frames_by_thread.pop(threading.main_thread().ident or 0))
+    if main_stack[0].f_code.co_name == compat.RUN_BACKWARD_FUNCTION:
         for frame in frames_by_thread.values():
-            other_stack = traceback.extract_stack(frame)
+            other_stack = _stack_of(frame)
             # Every thread that Python starts begins in `threading`. Autograd's are started from C++.
-            if other_stack[0].filename != threading.__file__:
-                stack += other_stack
-                break
-    return stack[::-1]
+            if other_stack[-1].f_code.co_filename != threading.__file__:
+                return other_stack + main_stack
+    return main_stack
+
+
+def _stack_of(innermost: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)]
 
 
 def _collectives_issued() -> int:

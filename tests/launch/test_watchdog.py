@@ -47,6 +47,8 @@ def test_a_rank_is_found_where_its_backward_thread_is(waits_for_peers):
         arrived.set()
         lock.acquire()
 
+    # As if its file had been edited or removed since the run began.
+    reduce_gradient.__code__ = reduce_gradient.__code__.replace(co_filename="gone.py")
     hook = reduce_gradient if waits_for_peers else compute_for_ever
 
     def is_found():
