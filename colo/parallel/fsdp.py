@@ -83,12 +83,12 @@ class FullyShardedModel:
             self._parameters[name] = tensor_at(model, entry.paths[0])
             store = _ShardStore(self._parameters[name])
             self.weights[name] = Weight(name, entry.shape, specs[name], entry.trainable, store, Memory(device))
-        self._storages = {name: compat.storage_id(parameter) for name, parameter in self._sharded.items()}
+        self._storages = {name: compat.storage_id(parameter) for name, parameter in self._parameters.items()}
 
     def take_changes(self) -> None:
         for path in changes.replaced_weights(self._model, self._installed):
             raise changes.refusal_of_new_weight(path)
-        for name, parameter in self._sharded.items():
+        for name, parameter in self._parameters.items():
             # Assigning to a DTensor's `.data` changes only its outer storage, and its shard keeps the old values.
             if compat.storage_id(parameter) != self._storages[name]:
                 raise ColoError(
