@@ -206,6 +206,35 @@ def size_guards(fake: Any) -> list[Any]:
     return [env.replace(guard.expr) for guard in env.guards]
 
 
+def assume_in_trace(condition: Any) -> None:
+    """Tell a trace that a condition on symbolic sizes holds."""
+    torch._check(condition)
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Raise an error unless a boolean scalar is true. The host does not wait for a GPU's answer."""
+    torch._assert_async(condition, message)
+
+
+def is_operator_overload(function: Any) -> bool:
+    """Whether this is one overload of a registered operator, such as ``torch.ops.aten.add.Tensor``."""
+    return isinstance(function, torch._ops.OpOverload)
+
+
+def declared_arguments(overload: Any) -> list[Any]:
+    """The arguments in an overload's schema. Each has a ``name``, ``type``, ``default_value`` and ``kwarg_only``."""
+    return overload._schema.arguments
+
+
+def mutated_argument_names(overload: Any) -> list[str]:
+    """The arguments that an overload's schema marks as changed in place."""
+    names = []
+    for argument in overload._schema.arguments:
+        if argument.alias_info and argument.alias_info.is_write:
+            names.append(argument.name)
+    return names
+
+
 def same_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Works on fake tensors too, which have no address."""
     return one.untyped_storage()._cdata == other.untyped_storage()._cdata

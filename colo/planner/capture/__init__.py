@@ -1,6 +1,9 @@
-"""From a model to a `Graph` of pure operators.
+"""From a model to a `Graph` of pure operators. Start with `export`, and follow the order of the work:
 
-Start with `export`, which traces the model. `importer` and `canonical` build the graph, and `rewrites` improves it.
+1. `export` traces the model with torch.export, while `purity` watches for what a trace would lose.
+2. `importer` walks the traced calls. `mutation` removes those that write in place, and `canonical` gives each of the
+   rest one spelling.
+3. `rewrites` tidies the graph, and fuses operators.
 """
 
 from colo.planner.capture.export import capture as capture

@@ -12,19 +12,20 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from colo import compat
 from colo.errors import ColoError, place_in_own_code
+from colo.planner.capture.examples import Dynamic, ExampleInput, example_inputs, stand_ins
 from colo.planner.capture.importer import Importer
 from colo.planner.capture.purity import Purity, refuse_backward_hooks
 from colo.planner.entry import Entries
-from colo.planner.graph import ROWS, CaptureError, Graph, Sizes, Value
+from colo.planner.graph import CaptureError, Graph, Sizes, Value
 from colo.planner.handlers import handler_for
-from colo.tensor.modules import find_blocks, swapped, tensor_at
+from colo.tensor.modules import find_blocks, swapped
 from colo.tensor.python_state import Snapshot
 
-Forward = Callable[[Sequence[Tensor]], Mapping[str, Tensor]]
-_Symbols = list[dict[int, Any]]  # for each input, the symbol of each dim that may vary
+Forward = Callable[[Sequence[Tensor]], Mapping[str, Tensor]]  # from a batch's tensors to the loss and metrics
 
 
 def capture(
@@ -37,175 +38,203 @@ def capture(
 ) -> Graph:
     """The graph of ``forward(inputs)``, which calls ``model``. No weight is read, copied or allocated.
 
-    If it ``autocasts`` when it runs, the graph keeps the places where the model asks for fp32.
+    ``row_dims`` has the batch dim of each input, if it has one. If the graph ``autocasts`` when it runs, it keeps the
+    places where the model asks for fp32.
     """
     refuse_backward_hooks(model)
     shapes = [tuple(tensor.shape) for tensor in inputs]
     failure = CaptureError(f"its graph does not hold for inputs of shapes {shapes}")
-    # Fewer sizes are left free at each try. The graph's guards then say when a batch needs another capture.
-    for freedom in ("all", "rows", "none"):
+    # Fewer sizes are left symbolic at each try. The graph's guards then say when a batch needs another capture.
+    for dynamic in Dynamic:
         try:
-            graph = _export(model, inventory, forward, *_examples(inputs, row_dims, freedom), autocasts)
+            examples = example_inputs(inputs, row_dims, dynamic)
+            root = _ExportRoot(model, forward, examples)
+            program = _export(root, inventory, examples, autocasts)
+            graph = _import(program, root, inventory, examples, autocasts)
         except ColoError:
             raise
         except Exception as error:
             failure = CaptureError(_explain(error))
             failure.__cause__ = error
-            if "DataDependent" in type(error).__name__:
+            if _is_data_dependent(error):  # fixed sizes would not help
                 break
         else:
-            # A free number of rows is traced at two or more, and the model's code may have fixed it there.
+            # A symbolic number of rows is traced at two or more, and the model's code may have fixed it there.
             if graph.bind(shapes) is not None:
                 return graph
     raise failure
 
 
-def _examples(inputs: Sequence[Tensor], row_dims: Sequence[int | None], freedom: str) -> tuple[list[Tensor], _Symbols]:
-    """Fresh tensors, because export takes one tensor that is passed twice for one input."""
-    examples, symbols = [], []
-    by_size: dict[int, Any] = {}
-    for tensor, row_dim in zip(inputs, row_dims, strict=True):
-        shape, free = list(tensor.shape), {}
-        # Sequences vary in length from batch to batch; pictures and feature vectors rarely do.
-        lengths = range(tensor.ndim) if not tensor.is_floating_point() else [1] * (tensor.ndim == 3)
-        for dim in lengths if freedom == "all" else ():
-            if dim != row_dim and shape[dim] > 1:
-                free[dim] = by_size.setdefault(
-                    shape[dim], sympy.Symbol(f"length{len(by_size)}", integer=True, positive=True)
-                )
-        if row_dim is not None and freedom != "none":
-            shape[row_dim], free[row_dim] = max(2, shape[row_dim]), ROWS
-        examples.append(torch.empty(shape, dtype=tensor.dtype))
-        symbols.append(free)
-    return examples, symbols
+class _ExportRoot(nn.Module):
+    """The module that export traces: it takes flat tensors and gives flat tensors."""
 
-
-class _Root(nn.Module):
-    def __init__(self, model: nn.Module, forward: Forward, symbols: _Symbols, names: list[str], purity: Purity) -> None:
+    def __init__(self, model: nn.Module, forward: Forward, examples: list[ExampleInput]) -> None:
         super().__init__()
-        self.model, self._forward, self._symbols = model, forward, symbols
-        # Export undoes what forward does to a module's attributes, so findings leave through functions.
-        self._report, self._watching = names.extend, purity.watching
+        self.model = model
+        self._forward = forward
+        self._symbols = [example.symbols for example in examples]
+        # Export undoes what forward does to a module's own lists and dicts, so findings are kept one object away.
+        self.findings = _Findings(model)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        first: dict[Any, Any] = {}
-        for tensor, free in zip(inputs, self._symbols, strict=True):
-            for dim, symbol in free.items():
-                torch._check(tensor.shape[dim] == first.setdefault(symbol, tensor.shape[dim]))
-        with self._watching():
+        # Export gives each dim a symbol of its own, until it is told which are equal.
+        size_of: dict[Any, Any] = {}
+        for tensor, symbols in zip(inputs, self._symbols, strict=True):
+            for dim, symbol in symbols.items():
+                compat.assume_in_trace(tensor.shape[dim] == size_of.setdefault(symbol, tensor.shape[dim]))
+        with self.findings.purity.watching():
             results = self._forward(inputs)
-        self._report(results)
+        self.findings.output_names = list(results)
         return tuple(results.values())
 
 
-def _export(
-    model: nn.Module, inventory: Entries, forward: Forward, inputs: list[Tensor], symbols: _Symbols, autocasts: bool
-) -> Graph:
-    names: list[str] = []
-    dynamic = (tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in symbols),)
-    purity = Purity(model)
+class _Findings:
+    """What a traced pass tells besides its graph."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.purity = Purity(model)
+        self.output_names: list[str] = []
+
+
+def _export(root: _ExportRoot, inventory: Entries, examples: list[ExampleInput], autocasts: bool) -> ExportedProgram:
+    """Trace one pass, and leave the model as it was."""
+    tensors = tuple(example.tensor for example in examples)
+    dynamic_dims = tuple(dict.fromkeys(example.symbols, torch.export.Dim.AUTO) for example in examples)
     with (
-        Snapshot(model).revisited(),
-        swapped(model, _stand_ins(model, inventory)),
+        Snapshot(root.model).revisited(),
+        swapped(root.model, stand_ins(root.model, inventory)),
         _idle_autocast() if autocasts else contextlib.nullcontext(),
         _quiet(),
         compat.without_stack_traces(),
         torch.enable_grad(),
     ):
-        program = torch.export.export(
-            _Root(model, forward, symbols, names, purity), tuple(inputs), dynamic_shapes=dynamic, strict=False
-        )
-    nodes = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
-    given = [nodes[name] for name in program.graph_signature.user_inputs]
-    renames: dict[Any, Any] = {}
-    example = {}
-    for node, tensor, free in zip(given, inputs, symbols, strict=True):
-        for dim, symbol in free.items():
-            size = compat.symbolic(node.meta["val"].shape[dim])
-            if not isinstance(size, int):
-                if not size.is_Symbol:
-                    raise RuntimeError(f"the model ties the size of an input to {size}")
-                example[renames.setdefault(size, symbol)] = tensor.shape[dim]
-    importer = Importer(renames, set(find_blocks(model)), autocasts)
-    sources, constants = _sources(program, inventory, importer)
-    # Export makes a detached constant of a weight that the model reaches through a plain list or dict.
-    if any(compat.same_storage(constant, weight) for constant in constants.values() for weight in model.parameters()):
-        raise CaptureError("it uses a weight through a reference of its own")
-    graph = importer.run(program.graph_module, sources, names)
-    graph.inputs = [sources[node.name] for node in given]
-    graph.constants, graph.example = {name: tensor.cpu() for name, tensor in constants.items()}, Sizes(example)
-    graph.guards += [importer.rename(guard) for guard in compat.size_guards(given[0].meta["val"])] if given else []
+        return torch.export.export(root, tensors, dynamic_shapes=(dynamic_dims,), strict=False)
+
+
+def _import(
+    program: ExportedProgram, root: _ExportRoot, inventory: Entries, examples: list[ExampleInput], autocasts: bool
+) -> Graph:
+    """The program as a graph, with all that must stay true for it to hold."""
+    fakes = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+    input_names: Any = program.graph_signature.user_inputs
+    fake_inputs = [fakes[name] for name in input_names]
+    symbols, example_sizes = _match_symbols(fake_inputs, examples)
+    importer = Importer(symbols, set(find_blocks(root.model)), autocasts)
+    sources, constants = _sources(program, fakes, inventory, importer)
+    _refuse_weights_as_constants(root.model, constants)
+
+    graph = importer.run(program.graph_module, sources, root.findings.output_names)
+    graph.inputs = [sources[name] for name in input_names]
+    graph.constants = {name: tensor.cpu() for name, tensor in constants.items()}
+    graph.example = example_sizes
+    if fake_inputs:
+        graph.guards.extend(map(importer.in_our_symbols, compat.size_guards(fake_inputs[0])))
     graph.guards = [guard for guard in dict.fromkeys(graph.guards) if guard is not sympy.true]
-    graph.reads, graph.filled = sorted(purity.reads), purity.filled
+
+    purity = root.findings.purity
+    graph.reads = sorted(purity.reads)
+    graph.filled = purity.filled
     _refuse_changes_before_backward(graph, inventory, purity.written_through_data)
     return graph
 
 
-def _refuse_changes_before_backward(graph: Graph, inventory: Entries, paths: set[str]) -> None:
-    """A write through ``.data`` reaches what autograd has saved. In a graph, backward would see the old value."""
-    names = {name for name in graph.updates if paths.intersection(inventory.buffers[name].paths)}
-    for operator in graph.operators if names else ():
-        if not operator.output.requires_grad:
-            continue
-        for value in handler_for(operator).saved(operator):
-            while value.producer and handler_for(value.producer).is_view(value.producer):
-                value = value.producer.inputs[0]
-            if value.kind == "buffer" and value.name in names:
-                raise CaptureError(f"its forward writes to the .data of {value.name}, which backward then reads")
+def _match_symbols(fake_inputs: list[Tensor], examples: list[ExampleInput]) -> tuple[dict[Any, Any], Sizes]:
+    """Our symbol for each of export's, and the sizes at which they were traced."""
+    symbols: dict[Any, Any] = {}
+    traced_at = {}
+    for fake, example in zip(fake_inputs, examples, strict=True):
+        for dim, ours in example.symbols.items():
+            theirs = compat.symbolic(fake.shape[dim])
+            if isinstance(theirs, int):  # the model's code has fixed it
+                continue
+            if not theirs.is_Symbol:
+                # Not a CaptureError, so that `capture` tries again with fewer symbols.
+                raise RuntimeError(f"the model ties the size of an input to {theirs}")
+            # If the trace found two of our symbols equal, the first stands for both.
+            symbols.setdefault(theirs, ours)
+            traced_at[symbols[theirs]] = example.tensor.shape[dim]
+    return symbols, Sizes(traced_at)
 
 
-def _sources(program: Any, inventory: Entries, importer: Importer) -> tuple[dict[str, Value], dict[str, Tensor]]:
-    """A value for each placeholder. Export lists a tied weight once for each name."""
-    entries = {path: e for e in (*inventory.weights.values(), *inventory.buffers.values()) for path in e.paths}
-    fakes = {node.name: node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"}
-    sources, constants = {}, {}
-    by_name: dict[str, Value] = {}
+def _sources(
+    program: ExportedProgram, fakes: dict[str, Tensor], inventory: Entries, importer: Importer
+) -> tuple[dict[str, Value], dict[str, Tensor]]:
+    """The value of each placeholder, and the tensors of those that are constants."""
+    entry_at = {}
+    for entry in (*inventory.weights.values(), *inventory.buffers.values()):
+        entry_at.update(dict.fromkeys(entry.paths, entry))
+    sources = {}
+    constants = {}
+    by_name: dict[str, Value] = {}  # export lists a tied weight once for each path, and a graph has it once
     for number, spec in enumerate(program.graph_signature.input_specs):
-        value = sources[spec.arg.name] = importer.value_like(fakes[spec.arg.name])
+        value = importer.value_like(fakes[spec.arg.name])
         if spec.target is None:
-            value.kind, value.name = "input", f"input{number}"
-        elif entry := entries.get(spec.target.removeprefix("model.")):
+            value.kind = "input"
+            value.name = f"input{number}"
+        elif (path := spec.target.removeprefix("model.")) in entry_at:
+            entry = entry_at[path]
             value.kind = "weight" if entry.name in inventory.weights else "buffer"
-            value.name, value.requires_grad = entry.name, entry.trainable
-            sources[spec.arg.name] = by_name.setdefault(entry.name, value)
+            value.name = entry.name
+            value.requires_grad = entry.trainable
+            value = by_name.setdefault(entry.name, value)
         else:
             constant = program.constants.get(spec.target)
             if type(constant) is not Tensor or constant.is_meta or constant.requires_grad:
                 raise CaptureError(f"it uses {spec.target}, which is neither a parameter, a buffer nor a constant")
-            value.kind, value.name, constants[spec.target] = "constant", spec.target, constant
+            value.kind = "constant"
+            value.name = spec.target
+            constants[spec.target] = constant
+        sources[spec.arg.name] = value
     return sources, constants
 
 
-def _stand_ins(model: nn.Module, inventory: Entries) -> dict[str, Tensor]:
-    """CPU tensors of one element each. Unlike meta tensors, they mix with what the model makes on the CPU."""
-    stand_ins: dict[str, Tensor] = {}
-    for entry in inventory.weights.values():
-        stand_ins |= dict.fromkeys(entry.paths, nn.Parameter(torch.zeros(()).expand(entry.shape), entry.trainable))
-    for entry in inventory.buffers.values():
-        buffer = tensor_at(model, entry.paths[0])  # whose shape the caller's loop may have changed
-        if buffer is not None:
-            stand_ins |= dict.fromkeys(entry.paths, torch.empty(buffer.shape, dtype=buffer.dtype))
-    return stand_ins
+def _refuse_weights_as_constants(model: nn.Module, constants: dict[str, Tensor]) -> None:
+    """Export makes a detached constant of a weight that the model reaches through a plain list or dict."""
+    for constant in constants.values():
+        if any(compat.same_storage(constant, weight) for weight in model.parameters()):
+            raise CaptureError("it uses a weight through a reference of its own")
+
+
+def _refuse_changes_before_backward(graph: Graph, inventory: Entries, written_through_data: set[str]) -> None:
+    """A write through ``.data`` reaches what autograd has saved. In a graph, backward would see the old value."""
+    written = {name for name in graph.updates if written_through_data.intersection(inventory.buffers[name].paths)}
+    if not written:
+        return
+    for operator in graph.operators:
+        if not operator.output.requires_grad:
+            continue
+        for saved in handler_for(operator).saved(operator):
+            base = _base_of(saved)
+            if base.kind == "buffer" and base.name in written:
+                raise CaptureError(f"its forward writes to the .data of {base.name}, which backward then reads")
+
+
+def _base_of(value: Value) -> Value:
+    """The value that owns the memory of a chain of views."""
+    while value.producer and handler_for(value.producer).is_view(value.producer):
+        value = value.producer.inputs[0]
+    return value
 
 
 @contextlib.contextmanager
 def _idle_autocast() -> Iterator[None]:
     """Autocast to fp32, which changes no value. Many models turn autocast off for a region only if they find it on."""
-    before = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")}
-    for kind in before:
-        torch.set_autocast_enabled(kind, True)
-        torch.set_autocast_dtype(kind, torch.float32)
+    before = {}
+    for device_type in ("cpu", "cuda"):
+        before[device_type] = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+        torch.set_autocast_enabled(device_type, True)
+        torch.set_autocast_dtype(device_type, torch.float32)
     try:
         yield
     finally:
-        for kind, (enabled, dtype) in before.items():
-            torch.set_autocast_enabled(kind, enabled)
-            torch.set_autocast_dtype(kind, dtype)
+        for device_type, (enabled, dtype) in before.items():
+            torch.set_autocast_enabled(device_type, enabled)
+            torch.set_autocast_dtype(device_type, dtype)
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """A failed export prints its partial graph and logs pages of advice."""
+    """Hide export's output. When it fails, it prints its partial graph and logs pages of advice."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -215,8 +244,14 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
+def _is_data_dependent(error: Exception) -> bool:
+    """torch has several exceptions for this, with no common base."""
+    return "DataDependent" in type(error).__name__
+
+
 def _explain(error: Exception) -> str:
     where = place_in_own_code(error)
-    if "DataDependent" in type(error).__name__:
+    if _is_data_dependent(error):
         return f"its code branches on a tensor's value{where}"
-    return f"torch.export failed{where} with {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"torch.export failed{where} with {type(error).__name__}: {first_line[:200]}"

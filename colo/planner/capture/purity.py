@@ -1,4 +1,8 @@
-"""Watch a forward pass while it is traced, for what torch.export would drop or freeze without a word."""
+"""Watch a forward pass while it is traced, for what torch.export would drop or freeze without a word.
+
+A graph has only the pass's tensor operations. Hooks, Python's random numbers and changes to a module's attributes would
+all be lost, so a model that depends on them is refused.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import contextlib
 import pickle
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -19,8 +23,6 @@ from colo.planner.graph import CaptureError
 from colo.tensor.modules import put
 from colo.tensor.python_state import fingerprint
 
-_Attribute = tuple[str, str]  # a module's path, and a name on it
-
 
 def refuse_backward_hooks(model: nn.Module) -> None:
     for path, module in model.named_modules():
@@ -28,24 +30,32 @@ def refuse_backward_hooks(model: nn.Module) -> None:
             raise CaptureError(f"{path or 'the model'} has a backward hook, which a graph would leave out")
 
 
+class _SeenAttribute(NamedTuple):
+    value: Any
+    fingerprint: Any  # of what it held then, since a list or a dict may be changed in place
+
+
 class Purity:
     """What one traced pass did besides computing its result."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self.reads: set[_Attribute] = set()  # the graph holds for as long as these stay as they are
-        self.filled: list[str] = []  # containers that the pass changed, which it may or may not read again
-        self.written_through_data: set[str] = set()  # paths of buffers
+        # The module path and name of each attribute that it read. The graph holds while these stay as they are.
+        self.reads: set[tuple[str, str]] = set()
+        self.filled: list[str] = []  # the containers that it changed, which a later pass may or may not read
+        self.written_through_data: set[str] = set()  # the paths of the buffers whose `.data` it took or set
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Run the pass inside this. It raises a `CaptureError` during the pass, or at its end."""
         model = self._model
         weights = dict(model.named_parameters(remove_duplicate=False))
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        attributes, generators = _attributes(model), _generator_states()
+        attributes = _own_attributes(model)
+        generators = _generator_states()
         with (
             compat.intercept_autograd_functions(_refuse_own_backward),
-            _TensorCalls(buffers, self.written_through_data),
+            _UntracedTensorCalls(buffers, self.written_through_data),
             self._recording_reads(),
         ):
             yield
@@ -60,35 +70,36 @@ class Purity:
 
     @contextlib.contextmanager
     def _recording_reads(self) -> Iterator[None]:
+        """Note each attribute that is read from one of the model's modules, by patching `nn.Module` for a while."""
         paths = {id(module): path for path, module in self._model.named_modules()}
-        reads = self.reads
 
         def read(module: nn.Module, name: str) -> Any:
             if id(module) in paths and not name.startswith("__"):
-                reads.add((paths[id(module)], name))
+                self.reads.add((paths[id(module)], name))
             return object.__getattribute__(module, name)
 
-        earlier = vars(nn.Module).get("__getattribute__")
+        earlier_patch = vars(nn.Module).get("__getattribute__")
         nn.Module.__getattribute__ = read  # type: ignore[method-assign, assignment]
         try:
             yield
         finally:
             del nn.Module.__getattribute__
-            if earlier:
-                nn.Module.__getattribute__ = earlier  # type: ignore[method-assign]
+            if earlier_patch:
+                nn.Module.__getattribute__ = earlier_patch  # type: ignore[method-assign]
 
-    def _compare_attributes(self, before: dict[str, tuple[Any, Any]]) -> None:
-        for name, (value, now) in _attributes(self._model).items():
-            if name not in before or not _differs(before[name][1], now):
+    def _compare_attributes(self, before: dict[str, _SeenAttribute]) -> None:
+        """A number or a tensor that changes is state, such as a counter. A container may be only a log."""
+        for name, new in _own_attributes(self._model).items():
+            old = before.get(name)
+            if old is None or not _differs(old.fingerprint, new.fingerprint):
                 continue
-            was = before[name][0]
-            if any(isinstance(each, int | float | Tensor | None) for each in (was, value)):
+            if any(isinstance(value, int | float | Tensor | None) for value in (old.value, new.value)):
                 raise CaptureError(f"its forward changes {name}, which a graph would freeze")
             self.filled.append(name)
 
 
 def _differs(before: Any, after: Any) -> bool:
-    """Of two fingerprints. A dict that has only gained keys is a cache, and counts as unchanged."""
+    """Whether two fingerprints differ. A dict that has only gained keys is a cache, and counts as unchanged."""
     if isinstance(before, dict) and isinstance(after, dict):
         return any(key not in after or _differs(item, after[key]) for key, item in before.items())
     if isinstance(before, tuple) and isinstance(after, tuple) and len(before) == len(after):
@@ -96,61 +107,66 @@ def _differs(before: Any, after: Any) -> bool:
     return before != after
 
 
-def _attributes(model: nn.Module) -> dict[str, tuple[Any, Any]]:
-    """The value and the fingerprint of each attribute that the model's own code has put on a module."""
-    torchs_own = vars(nn.Module()).keys() - {"training"}
-    found = {}
+def _own_attributes(model: nn.Module) -> dict[str, _SeenAttribute]:
+    """The attributes that the model's own code has put on its modules, and their `training` flags, by path."""
+    set_by_torch = vars(nn.Module()).keys() - {"training"}
+    attributes = {}
     for path, module in model.named_modules():
-        for key, value in vars(module).items():
-            if key not in torchs_own:
-                found[f"{path}.{key}" if path else key] = value, fingerprint(value)
-    return found
+        for name, value in vars(module).items():
+            if name not in set_by_torch:
+                attributes[f"{path}.{name}".removeprefix(".")] = _SeenAttribute(value, fingerprint(value))
+    return attributes
 
 
 def _generator_states() -> dict[str, Any]:
+    # NumPy's state holds an array, which `!=` would compare element by element.
     return {"Python's random": random.getstate(), "NumPy's random": pickle.dumps(numpy.random.get_state())}
 
 
-def _turn_assignments_into_writes(model: nn.Module, before: dict[str, Tensor]) -> None:
+def _turn_assignments_into_writes(model: nn.Module, buffers_before: dict[str, Tensor]) -> None:
     """Export drops ``self.mean = new`` but keeps ``self.mean.copy_(new)``, which comes to the same in a pure graph."""
-    now = dict(model.named_buffers(remove_duplicate=False))
+    buffers_now = dict(model.named_buffers(remove_duplicate=False))
     assigned = {}
-    for path in {**before, **now}:
-        old, new = before.get(path), now.get(path)
+    for path in buffers_before | buffers_now:
+        old = buffers_before.get(path)
+        new = buffers_now.get(path)
         if new is old:
             continue
-        is_shared = sum(other is old for other in before.values()) > 1
-        if old is None or new is None or is_shared or not _is_like(old, new):
+        # An assignment would part a buffer from its other paths, and a write would not.
+        has_other_paths = sum(other is old for other in buffers_before.values()) > 1
+        if old is None or new is None or has_other_paths or not _can_be_copied_into(old, new):
             raise CaptureError(f"its forward gives the buffer {path} a tensor of another kind")
-        # A copy first, since one buffer may be given another's old value.
+        # All are cloned before any is written, since one buffer may be given another's old value.
         assigned[path] = new.detach().clone()
     for path, new in assigned.items():
-        before[path].copy_(new)
-        put(model, path, before[path])
+        buffers_before[path].copy_(new)
+        put(model, path, buffers_before[path])
 
 
-def _is_like(old: Tensor, new: Tensor) -> bool:
-    is_static = all(isinstance(size, int) for size in new.shape)
-    return is_static and new.shape == old.shape and new.dtype == old.dtype
+def _can_be_copied_into(old: Tensor, new: Tensor) -> bool:
+    has_fixed_shape = all(isinstance(size, int) for size in new.shape)
+    return has_fixed_shape and new.shape == old.shape and new.dtype == old.dtype
 
 
-def _refuse_own_backward(cls: type, apply: Any, args: Any, kwargs: Any) -> Any:
-    if cls is CheckpointFunction:  # recomputation is the plan's business
-        return args[0](*args[2:])
+def _refuse_own_backward(function: type, apply: Any, args: Any, kwargs: Any) -> Any:
+    """Stands in for ``function.apply``. Export traces an autograd.Function's forward, and forgets its backward."""
+    if function is CheckpointFunction:  # recomputation is the plan's business
+        run, _preserves_rng_state, *operands = args
+        return run(*operands)
     # A registered operator's own backward goes through such a class too, and that one is kept.
-    is_torchs = cls.__module__.startswith("torch.")
-    if not is_torchs and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
-        raise CaptureError(f"it calls {cls.__name__}, an autograd.Function whose backward a graph would leave out")
+    is_from_torch = function.__module__.startswith("torch.")
+    if not is_from_torch and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+        raise CaptureError(f"it calls {function.__name__}, an autograd.Function whose backward a graph would leave out")
     return apply(*args, **kwargs)
 
 
-class _TensorCalls(TorchFunctionMode):
-    """The methods of a tensor that go behind export's back."""
+class _UntracedTensorCalls(TorchFunctionMode):
+    """Catches the calls on a tensor that export does not record, and refuses them or makes calls that it does."""
 
-    def __init__(self, buffers: dict[str, Tensor], touched: set[str]) -> None:
+    def __init__(self, buffers: dict[str, Tensor], written_through_data: set[str]) -> None:
         super().__init__()
-        self._paths = {id(buffer): path for path, buffer in buffers.items()}
-        self._touched = touched
+        self._buffer_paths = {id(buffer): path for path, buffer in buffers.items()}
+        self._written_through_data = written_through_data
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.register_hook:
@@ -158,15 +174,18 @@ class _TensorCalls(TorchFunctionMode):
         if function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             raise CaptureError("its forward runs autograd")
         if function == compat.GET_DATA:
-            if id(args[0]) in self._paths:
-                self._touched.add(self._paths[id(args[0])])
-            return args[0].detach()
+            return self._get_data(*args)
         if function == compat.SET_DATA:
-            return self._assign_data(*args)
+            return self._set_data(*args)
         return function(*args, **(kwargs or {}))
 
-    def _assign_data(self, tensor: Tensor, new: Tensor) -> None:
-        if id(tensor) not in self._paths or not _is_like(tensor, new):
+    def _get_data(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._buffer_paths:
+            self._written_through_data.add(self._buffer_paths[id(tensor)])
+        return tensor.detach()
+
+    def _set_data(self, tensor: Tensor, new: Tensor) -> None:
+        if id(tensor) not in self._buffer_paths or not _can_be_copied_into(tensor, new):
             raise CaptureError("its forward assigns to a tensor's .data, which a graph would leave out")
-        self._touched.add(self._paths[id(tensor)])
+        self._written_through_data.add(self._buffer_paths[id(tensor)])
         tensor.copy_(new.detach())

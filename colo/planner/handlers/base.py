@@ -1,53 +1,95 @@
-"""What the planner asks about an operator: how it can be split, what that costs, and how to run one share."""
+"""What the planner asks about an operator: how it can be split, what that costs, and how to run one rank's share.
+
+An operator without a handler still works, but every rank computes all of it. To have it split, give a *label* to each
+dim of each tensor, as in an einsum. This is a whole handler for ``torch.mm``:
+
+    @register_handler(torch.ops.aten.mm)
+    class ProductOfTwoHandler(OperatorHandler):
+        def strategies(self, op):
+            left, right, output = ["rows", "inner"], ["inner", "columns"], ["rows", "columns"]
+            return by_label(op, [left, right], [output])
+
+Dims with the same label are cut together, and a dim labelled None is never cut. For each label, `by_label` makes one
+`Strategy`, which says how each tensor is placed on the ranks of one mesh axis:
+
+    name             left           right          output
+    split rows       Shard(0)       PARTIAL_GRAD   Shard(0)
+    split columns    PARTIAL_GRAD   Shard(1)       Shard(1)
+    split inner      Shard(1)       Shard(0)       PARTIAL_SUM
+
+- ``Shard(d)``: each rank has a slice of dim ``d``.
+- ``PARTIAL_GRAD``: each rank has the whole input, but computes only a term of its gradient.
+- ``PARTIAL_SUM``: each rank has a term of the output. So a label that no output has must be one that the operator
+  *sums* over. Label the dim of a maximum, a softmax or a norm None.
+
+A strategy promises that the operator, called on each rank's inputs, gives that rank's output. The planner picks one for
+each mesh axis, and adds the collectives between operators, in forward and in backward. A handler does neither.
+
+A `Site` is the operator with those picks made, as one rank sees it. For [8, 6] @ [6, 4] on a 2x2 mesh, under "split
+rows" and "split inner", ``site.shape(op["self"])`` is (4, 3) and ``site.axes(op["self"], 1)`` is (1,). The methods that
+price or run one rank's share are given a site:
+
+        def flops(self, site):
+            rows, inner = site.shape(site.op["self"])
+            return 2.0 * rows * inner * site.shape(site.op.output)[1]
+
+To add a handler to colo itself, put it in the module here that fits its subject, and call its operator in one of the
+zoos in tests/planner/test_handlers.py. That test runs every strategy on real ranks against one process.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 from colo.comm.collectives import Group
-from colo.kernels.products import grouped_product
-from colo.planner.graph import Operator, Sizes, Value, rows_in
-from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, REPLICATED, Mesh, Shard, ShardingSpec
+from colo.planner.graph import Operator, Sizes, Value, rows_in, tags_of
+from colo.tensor import PARTIAL_GRAD, REPLICATED, Mesh, Shard, ShardingSpec
 from colo.tensor.moves import Move
 from colo.tensor.spec import Layout, Placement, axes_of
-
-Labels = Sequence[Hashable | None]
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """One way to run an operator along one mesh axis.
+    """One way to run an operator along one mesh axis: a placement for each of its tensors."""
 
-    ``inputs`` follow `Operator.inputs`. ``output`` is one placement for all outputs, or a list with one for each. If
-    ``even`` is set, the number of ranks that split this way must divide it.
-    """
-
-    name: str
-    inputs: tuple[Placement, ...]
-    output: Placement | list[Placement]
+    name: str  # as plans show it. It is unique among the operator's strategies
+    inputs: tuple[Placement, ...]  # in the order of `Operator.inputs`
+    output: Placement | list[Placement]  # one for all outputs, or a list with one for each
+    # If set, the number of ranks that split this way must divide it. Otherwise shards may differ in size.
     even: int | None = None
 
 
 class Site:
-    """An operator under one strategy for each mesh axis, as one rank sees it."""
+    """An operator under one strategy for each mesh axis, as one rank sees it.
+
+    ``inputs`` and ``outputs`` hold each tensor's layout, which is its placement on each axis. Pricing looks at rank 0,
+    whose share is the largest.
+    """
 
     def __init__(self, op: Operator, strategies: Sequence[Strategy], mesh: Mesh, sizes: Sizes, rank: int = 0) -> None:
-        self.op, self.strategies, self.mesh, self.sizes, self.rank = op, strategies, mesh, sizes, rank
-        self.inputs = [plain(value, (s.inputs[at] for s in strategies)) for at, value in enumerate(op.inputs)]
-        self.outputs = [
-            plain(value, (s.output[at] if isinstance(s.output, list) else s.output for s in strategies))
-            for at, value in enumerate(op.outputs)
-        ]
+        self.op = op
+        self.strategies = strategies
+        self.mesh = mesh
+        self.sizes = sizes
+        self.rank = rank
+        self.inputs: list[Layout] = []
+        for index, value in enumerate(op.inputs):
+            self.inputs.append(_layout_of(value, [strategy.inputs[index] for strategy in strategies]))
+        self.outputs: list[Layout] = []
+        for index, value in enumerate(op.outputs):
+            self.outputs.append(_layout_of(value, [_output_placement(strategy, index) for strategy in strategies]))
         self._layouts = dict(zip(op.inputs + op.outputs, self.inputs + self.outputs, strict=True))
 
     def layout(self, value: Value) -> Layout:
         return self._layouts[value]
 
     def shape(self, value: Value) -> tuple[int, ...]:
-        """This rank's share of an input or output."""
+        """The shape of this rank's share of an input or output. ``sizes.shape(value)`` is that of the whole."""
         spec = ShardingSpec(self.mesh, self.layout(value))
         return spec.local_shape(self.sizes.shape(value), self.rank, self.sizes.units(value))
 
@@ -55,46 +97,76 @@ class Site:
         return math.prod(self.shape(value))
 
     def axes(self, value: Value, dim: int) -> tuple[int, ...]:
-        """The mesh axes that split a dim."""
+        """The mesh axes that split a dim, which is counted from 0. There are none if the dim is whole."""
         return axes_of(self.layout(value), dim)
 
     def start(self, value: Value, dim: int) -> int:
-        """Where this rank's share of a dim begins."""
+        """The index in the whole tensor at which this rank's share of a dim begins."""
         spec = ShardingSpec(self.mesh, self.layout(value))
-        return spec.ranges(dim, self.sizes.shape(value)[dim], self.rank, self.sizes.units(value)[dim])[0][0]
+        start, _ = spec.ranges(dim, self.sizes.shape(value)[dim], self.rank, self.sizes.units(value)[dim])[0]
+        return start
 
     def group(self, axes: Iterable[int]) -> Group:
+        """The ranks that differ from this one only along these axes, for a collective inside the operator."""
         return Group.over(self.mesh, axes)
 
     def is_possible(self) -> bool:
+        """Whether these strategies can be combined on this mesh, at these sizes."""
         for strategy in self.strategies:
-            ranks = math.prod(n for n, other in zip(self.mesh.shape, self.strategies, strict=True) if other == strategy)
-            if strategy.even is not None and strategy.even % ranks:
+            if strategy.even is not None and strategy.even % self._ranks_under(strategy):
                 return False
-        pairs = zip(self.op.inputs + self.op.outputs, self.inputs + self.outputs, strict=True)
-        return all(fits(value, layout, self.mesh, self.sizes) for value, layout in pairs)
+        for value, layout in zip(self.op.inputs + self.op.outputs, self.inputs + self.outputs, strict=True):
+            if not fits(value, layout, self.mesh, self.sizes):
+                return False
+        return True
+
+    def _ranks_under(self, strategy: Strategy) -> int:
+        """Several axes may have the same strategy, and then they cut one dim together."""
+        ranks = 1
+        for axis_size, picked in zip(self.mesh.shape, self.strategies, strict=True):
+            if picked == strategy:
+                ranks *= axis_size
+        return ranks
 
 
-def plain(value: Value, placements: Iterable[Placement]) -> Layout:
-    """A value without a gradient has no partial one."""
-    return tuple(REPLICATED if at is PARTIAL_GRAD and not value.requires_grad else at for at in placements)
+def _output_placement(strategy: Strategy, index: int) -> Placement:
+    if isinstance(strategy.output, list):
+        return strategy.output[index]
+    return strategy.output
+
+
+def _layout_of(value: Value, placements: Sequence[Placement]) -> Layout:
+    """The placements as a layout. A value without a gradient has no partial one, and so is simply replicated."""
+    if value.requires_grad:
+        return tuple(placements)
+    return tuple(REPLICATED if placement is PARTIAL_GRAD else placement for placement in placements)
 
 
 def fits(value: Value, layout: Layout, mesh: Mesh, sizes: Sizes) -> bool:
-    """Whether each dim is cut in one way only, and leaves something for the last rank. Only rows may run out."""
-    shards = {at for at in layout if isinstance(at, Shard)}
-    if len({shard.dim for shard in shards}) < len(shards):
+    """Whether a value can have this layout: each dim is cut in one way only, and leaves something for the last rank."""
+    shards = {placement for placement in layout if isinstance(placement, Shard)}
+    dims = {shard.dim for shard in shards}
+    if len(dims) < len(shards):  # one dim is cut both in sections and as a whole
         return False
-    last = ShardingSpec(mesh, layout)
-    cut = [shard.dim for shard in shards if rows_in(value.shape[shard.dim]) is None]
-    return all(last.ranges(dim, sizes(value.shape[dim]), mesh.size - 1)[0][1] for dim in cut)
+    spec = ShardingSpec(mesh, layout)
+    for dim in dims:
+        if rows_in(value.shape[dim]) is not None:  # a rank may be left without rows, as in a short last batch
+            continue
+        _, length_on_last_rank = spec.ranges(dim, sizes(value.shape[dim]), mesh.size - 1)[0]
+        if not length_on_last_rank:
+            return False
+    return True
 
 
 class OperatorHandler:
-    """Knows one family of operators. Only `strategies` must be written; running replicated is always allowed too."""
+    """What the planner knows about one family of operators. A subclass needs only `strategies`.
+
+    A mistake in `strategies` or `localize` gives wrong numbers. One in `flops`, `saved`, `extra_bytes` or `collectives`
+    gives a worse plan. One instance serves all of its operators, so it keeps no state.
+    """
 
     def strategies(self, op: Operator) -> Iterator[Strategy]:
-        """The ways to split the operator along one mesh axis. Those for a whole mesh are their product."""
+        """The ways to split the operator along one mesh axis. Running it whole on every rank is always allowed too."""
         yield from ()
 
     def flops(self, site: Site) -> float:
@@ -110,7 +182,7 @@ class OperatorHandler:
         return 0.0, 0.0
 
     def collectives(self, site: Site) -> list[tuple[Move, int, int, bool]]:
-        """What `localize` itself communicates: the kind, the axis, the bytes, and whether in backward."""
+        """What the function from `localize` communicates: the kind, the axis, the bytes, and whether in backward."""
         return []
 
     def is_view(self, op: Operator) -> bool:
@@ -118,97 +190,77 @@ class OperatorHandler:
         return False
 
     def precision(self, op: Operator) -> str:
-        """With bf16 products, whether it computes in "bf16", needs "fp32" inputs, or takes "any"."""
+        """How the operator runs under autocast.
+
+        "bf16": it is a product, and computes in 16 bits. "fp32": its inputs are widened first. "any": it takes them as
+        they come.
+        """
         return "fp32"
 
     def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:
-        """The function and arguments for one rank's share. Keep the tensor arguments in their order."""
+        """The function, and its arguments by name, that compute one rank's share.
+
+        Override this if an argument holds a size or an index of the whole tensor, as a reshape's does. Leave tensors as
+        `Value`s, and keep them in their order: each is replaced by the rank's share when the function is called.
+        """
         return site.op.function, site.op.arguments
 
 
-class _GroupedProductHandler(OperatorHandler):
-    """The experts of a layer. They are not split, so this is a fallback too, but they multiply as other products do."""
-
-    def precision(self, op: Operator) -> str:
-        return "bf16"
-
-    def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:
-        op = site.op
-        if len(op.inputs) != 3 or op.arguments.get("bias") or op.arguments.get("out_dtype"):
-            return super().localize(site)
-
-        def experts(x: Any, weight: Any, offsets: Any) -> Any:
-            return grouped_product(x, weight, offsets, otherwise=op.function)
-
-        return experts, dict(zip(("x", "weight", "offsets"), op.inputs, strict=True))
-
-
 _Handler = TypeVar("_Handler", bound=type[OperatorHandler])
-_registry: dict[str, OperatorHandler] = {}
-_FALLBACK = OperatorHandler()
-_UNSPLIT = dict.fromkeys(("aten._grouped_mm", "transformers.grouped_mm_fallback"), _GroupedProductHandler())
+_registry: dict[str, OperatorHandler] = {}  # by target or by family
+_fallbacks: dict[str, OperatorHandler] = {}  # by family
+_DEFAULT = OperatorHandler()
 
 
 def register_handler(*operators: Any) -> Callable[[_Handler], _Handler]:
-    """A class decorator. Name operators as ``torch.ops.aten.add``, ``"aten.add"`` or one overload of them."""
+    """A class decorator that makes a handler serve these operators, in place of any earlier one.
 
-    def register(kind: _Handler) -> _Handler:
-        _registry.update(dict.fromkeys(map(str, operators), kind()))
-        return kind
+    Name each as ``torch.ops.aten.add`` or ``"aten.add"``, or name one overload, such as ``"aten.max.other"``.
+    """
+    return _registering(_registry, operators)
+
+
+def register_fallback(*families: str) -> Callable[[_Handler], _Handler]:
+    """As `register_handler`, for a handler that splits nothing. Plans go on listing its operators as fallbacks."""
+    return _registering(_fallbacks, families)
+
+
+def _registering(table: dict[str, OperatorHandler], operators: Sequence[Any]) -> Callable[[_Handler], _Handler]:
+    def register(handler_class: _Handler) -> _Handler:
+        handler = handler_class()
+        for operator in operators:
+            table[str(operator)] = handler
+        return handler_class
 
     return register
 
 
 def aten(names: str) -> list[str]:
+    """A short way to list families: ``aten("add mul")`` is ["aten.add", "aten.mul"]."""
     return [f"aten.{name}" for name in names.split()]
 
 
 def registered(op: Operator) -> OperatorHandler | None:
-    found = _registry.get(op.target) or _registry.get(op.family)
-    tagged = any(tag.name == "pointwise" for tag in getattr(op.function, "tags", ())) if found is None else False
-    return _registry["aten.add"] if tagged else found
+    """The handler that can split an operator, or None if the operator is a fallback, which runs whole on every rank."""
+    for name in (op.target, op.family):
+        if name in _registry:
+            return _registry[name]
+    if torch.Tag.pointwise in tags_of(op.target):
+        return _registry["aten.add"]
+    return None
 
 
 def handler_for(op: Operator) -> OperatorHandler:
-    return registered(op) or _UNSPLIT.get(op.family, _FALLBACK)
+    """The handler of any operator, also of a fallback."""
+    return registered(op) or _fallbacks.get(op.family, _DEFAULT)
 
 
 def all_strategies(op: Operator) -> list[Strategy]:
-    """Backward is linear in the gradient, so any operator can pass a partial gradient on to its inputs."""
+    """The strategies that every operator has, and then its handler's."""
     count = len(op.inputs)
-    found = [Strategy("replicate", (REPLICATED,) * count, REPLICATED)]
+    strategies = [Strategy("replicate", (REPLICATED,) * count, REPLICATED)]
     if any(output.requires_grad for output in op.outputs):
-        found.append(Strategy("replicate with partial gradient", (PARTIAL_GRAD,) * count, PARTIAL_GRAD))
-    return found + list(handler_for(op).strategies(op))
-
-
-def by_label(
-    op: Operator, inputs: Sequence[Labels], outputs: Sequence[Labels], names: Mapping[Any, str] | None = None
-) -> Iterator[Strategy]:
-    """A strategy for each label, as in an einsum: split the dims that have it, and sum if no output has it.
-
-    A dim that is labelled None is never split, and one of size 1 is broadcast.
-    """
-    operands = list(zip(op.inputs, inputs, strict=True))
-    longer = [[label if size != 1 else None for label, size in zip(ls, v.shape, strict=True)] for v, ls in operands]
-    results = [
-        [label if size != 1 else None for label, size in zip(ls, v.shape, strict=True)]
-        for v, ls in zip(op.outputs, outputs, strict=True)
-    ]
-    for label in dict.fromkeys(label for labels in (*results, *longer) for label in labels if label is not None):
-        if all(labels.count(label) <= 1 for labels in longer):
-            yield Strategy(
-                f"split {(names or {}).get(label) or (label if isinstance(label, str) else f'dim {label}')}",
-                tuple(Shard(labels.index(label)) if label in labels else PARTIAL_GRAD for labels in longer),
-                [Shard(labels.index(label)) if label in labels else PARTIAL_SUM for labels in results],
-            )
-
-
-def broadcast(value: Value, labels: Labels) -> Labels:
-    """The labels of an operand whose dims line up with the last of ``labels``."""
-    return labels[len(labels) - value.ndim :]
-
-
-def all_but(value: Value, *dims: int) -> list[int | None]:
-    """Each dim labelled by its number, except these."""
-    return [None if value.ndim and dim in [d % value.ndim for d in dims] else dim for dim in range(value.ndim)]
+        # Backward is linear in the gradient, so any operator can pass a partial gradient on to its inputs.
+        strategies.append(Strategy("replicate with partial gradient", (PARTIAL_GRAD,) * count, PARTIAL_GRAD))
+    strategies.extend(handler_for(op).strategies(op))
+    return strategies

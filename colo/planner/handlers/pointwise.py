@@ -7,12 +7,15 @@ from typing import Any
 
 from colo.kernels import operators as kernels
 from colo.planner.graph import Operator, Value
-from colo.planner.handlers.base import OperatorHandler, Site, Strategy, aten, broadcast, by_label, register_handler
+from colo.planner.handlers.base import OperatorHandler, Site, Strategy, aten, register_handler
+from colo.planner.handlers.labels import all_but, broadcast, by_label
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM
 
-_KEEP_NOTHING = frozenset([*aten("add sub rsub neg _to_copy detach fill"), "colo.widen"])
-_KEEP_OUTPUT = frozenset(aten("relu tanh sigmoid exp sqrt rsqrt reciprocal"))
-_SENSITIVE = frozenset([*aten("pow exp expm1 log log1p log2 rsqrt reciprocal softplus lerp"), "colo.widen"])
+_SAVE_NOTHING = frozenset([*aten("add sub rsub neg _to_copy detach fill"), "colo.widen"])
+# Dropout saves a mask, which is priced as its output.
+_SAVE_OUTPUT = frozenset(aten("relu tanh sigmoid exp sqrt rsqrt reciprocal dropout"))
+_NEED_FP32 = frozenset([*aten("pow exp expm1 log log1p log2 rsqrt reciprocal softplus lerp"), "colo.widen"])
+_SCALINGS = frozenset(aten("mul.Tensor mul.Scalar div.Tensor div.Scalar"))
 _FP16_MAX = 65504.0
 
 
@@ -25,42 +28,37 @@ _FP16_MAX = 65504.0
     "colo.widen",
 )
 class PointwiseHandler(OperatorHandler):
-    """Also serves every operator that torch tags as pointwise."""
+    """Any dim can be split. This also serves every operator that torch tags as pointwise."""
 
     def strategies(self, op: Operator) -> Iterator[Strategy]:
-        dims, inputs = range(op.output.ndim), op.inputs
-        if any(value.ndim > len(dims) for value in inputs):
+        if any(value.ndim > op.output.ndim for value in op.inputs):  # a loss that also reduces
             return
-        yield from by_label(op, [broadcast(value, dims) for value in inputs], [dims] * len(op.outputs))
-        if not all(value.dtype.is_floating_point for value in (op.output, *inputs[:1])):
-            return
-        if op.family == "aten.neg" or (op.family in ("aten.add", "aten.sub") and len(inputs) == 2):
-            if inputs[-1].dtype.is_floating_point:
-                yield Strategy("keep partial sums", (PARTIAL_SUM,) * len(inputs), PARTIAL_SUM)
-        elif op.target in aten("mul.Tensor mul.Scalar div.Tensor div.Scalar") and op["self"] is inputs[0]:
-            yield Strategy("scale partial sums", (PARTIAL_SUM, PARTIAL_GRAD)[: len(inputs)], PARTIAL_SUM)
+        dims = range(op.output.ndim)
+        yield from by_label(op, [broadcast(value, dims) for value in op.inputs], [dims] * len(op.outputs))
+        yield from _on_partial_sums(op)
 
     def saved(self, op: Operator) -> list[Value]:
-        inputs = op.inputs
-        if op.family in _KEEP_NOTHING:
+        if op.family in _SAVE_NOTHING:
             return []
-        if op.family in _KEEP_OUTPUT or op.family == "aten.dropout":  # dropout keeps a mask of that size
+        if op.family in _SAVE_OUTPUT:
             return op.outputs
-        if op.family in ("aten.where", "aten.masked_fill"):
-            return [value for value in inputs if not value.dtype.is_floating_point]
+        if op.family in ("aten.where", "aten.masked_fill"):  # only the condition
+            return [value for value in op.inputs if not value.dtype.is_floating_point]
         if op.family == "aten.mul":
-            return [value for value, other in zip(inputs, inputs[::-1], strict=True) if other.requires_grad] * (
-                len(inputs) - 1
-            )
-        return inputs
+            return factors_to_save(op.inputs)
+        return op.inputs
 
     def is_view(self, op: Operator) -> bool:
         return op.family == "aten.detach"
 
     def precision(self, op: Operator) -> str:
+        if op.family in _NEED_FP32:
+            return "fp32"
         # A mask's fill value is often the lowest fp32 number, which bf16 cannot hold, or -1e9, which fp16 cannot.
-        huge = any(isinstance(number, float) and abs(number) > _FP16_MAX for number in op.arguments.values())
-        return "fp32" if huge or op.family in _SENSITIVE else "any"
+        for argument in op.arguments.values():
+            if isinstance(argument, float) and abs(argument) > _FP16_MAX:
+                return "fp32"
+        return "any"
 
     def localize(self, site: Site) -> tuple[Callable[..., Any], dict[str, Any]]:
         op = site.op
@@ -70,14 +68,40 @@ class PointwiseHandler(OperatorHandler):
         return super().localize(site)
 
 
+def _on_partial_sums(op: Operator) -> Iterator[Strategy]:
+    """A linear operator can work on each rank's term of a sum, so that one all-reduce later serves for several."""
+    inputs = op.inputs
+    if not all(value.dtype.is_floating_point for value in (op.output, *inputs[:1])):
+        return
+    # Adding a number is not linear: every rank would add it.
+    adds_tensors = op.family in ("aten.add", "aten.sub") and len(inputs) == 2 and inputs[1].dtype.is_floating_point
+    if adds_tensors or op.family == "aten.neg":
+        yield Strategy("keep partial sums", (PARTIAL_SUM,) * len(inputs), PARTIAL_SUM)
+    elif op.target in _SCALINGS and op["self"] is inputs[0]:
+        factors = (PARTIAL_GRAD,) * (len(inputs) - 1)  # none if the factor is a number
+        yield Strategy("scale partial sums", (PARTIAL_SUM, *factors), PARTIAL_SUM)
+
+
+def factors_to_save(factors: list[Value]) -> list[Value]:
+    """Which factors of a product autograd keeps. Each is needed only for the gradients of the others."""
+    saved = []
+    for index, factor in enumerate(factors):
+        others = factors[:index] + factors[index + 1 :]
+        if any(other.requires_grad for other in others):
+            saved.append(factor)
+    return saved
+
+
 @register_handler("colo.rotate")
 class RotaryHandler(OperatorHandler):
+    """The rotary embedding pairs the two halves of the last dim, so that one stays whole."""
+
     def strategies(self, op: Operator) -> Iterator[Strategy]:
-        dims = [*range(op.output.ndim - 1), None]
-        return by_label(op, [broadcast(value, dims) for value in op.inputs], [dims])
+        labels = all_but(op.output, -1)
+        return by_label(op, [broadcast(value, labels) for value in op.inputs], [labels])
 
     def saved(self, op: Operator) -> list[Value]:
-        return op.inputs[1:]
+        return [op["cos"], op["sin"]]
 
     def precision(self, op: Operator) -> str:
         return "any"
