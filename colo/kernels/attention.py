@@ -14,7 +14,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_FLASH_HEAD_WIDTH = 256
+from colo.kernels.products import autocast_dtype
+
+_FLASH_HEAD_WIDTH = 256  # the widest head that the flash kernel takes
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+) -> Tensor:
+    """A graph's attention, of [rows, heads, length, width]. The key and the value may have fewer heads."""
+    if not query.numel():
+        # A rank without rows must still reach every operand in backward, or the others would wait for it.
+        reached = sum(operand.sum() for operand in (query, key, value, mask) if operand is not None)
+        result = query.new_zeros(*query.shape[:-1], value.shape[-1]) + reached
+        return result.to(autocast_dtype(query, otherwise=query.dtype))
+    grouped = query.ndim == 4 and key.shape[1] != query.shape[1]
+    attend = F.scaled_dot_product_attention
+    return fused_attention(attend, query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
 
 
 def fused_attention(
@@ -27,13 +43,15 @@ def fused_attention(
     enable_gqa: bool = False,
     **kwargs: Any,
 ) -> Tensor:
-    """``attend`` is torch's scaled_dot_product_attention, and the other arguments are its own."""
+    """Call ``attend``, which is torch's scaled_dot_product_attention, with its own arguments in a form that fuses."""
     if attn_mask is not None and attn_mask.ndim and attn_mask.stride(-1) != 1:
         # Such as a relative position bias, which is looked up as [queries, keys, heads] and then permuted.
         attn_mask = attn_mask.contiguous()
     if enable_gqa and query.is_cuda and not _suits_flash(query, value, attn_mask):
         # The memory-efficient kernel takes masks and fp32, but needs a key and a value for each head.
-        key, value = _for_each_head(key, query.shape[-3]), _for_each_head(value, query.shape[-3])
+        heads = query.shape[-3]
+        key = _for_each_head(key, heads)
+        value = _for_each_head(value, heads)
         enable_gqa = False
     return attend(query, key, value, attn_mask, *args, enable_gqa=enable_gqa, **kwargs)
 
@@ -50,12 +68,14 @@ def in_model_code() -> Iterator[None]:
 
 
 def _suits_flash(query: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether the flash kernel takes these. It is the one fused kernel that takes grouped heads as they are."""
     in_16_bits = torch.is_autocast_enabled("cuda") or query.dtype.itemsize == 2
     return mask is None and in_16_bits and query.shape[-1] == value.shape[-1] <= _FLASH_HEAD_WIDTH and _has_flash()
 
 
 @torch.compiler.assume_constant_result
 def _has_flash() -> bool:
+    """It needs an Ampere GPU or a later one."""
     return torch.cuda.get_device_capability()[0] >= 8
 
 

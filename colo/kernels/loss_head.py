@@ -1,27 +1,41 @@
-"""The output projection and its cross-entropy as one operator, which never holds all the logits."""
+"""The output projection and its cross-entropy as one operator, which never holds all the logits.
+
+It goes through the rows in chunks. While a chunk's logits are at hand, forward already computes their gradient, and
+from it the gradients of x, the weight and the bias. Backward only scales those by the gradient of the loss.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from colo import compat
 from colo.comm.collectives import Group
-from colo.kernels.products import add_product, wide_product
+from colo.kernels.embedding import Window
+from colo.kernels.products import add_product, autocast_dtype, wide_product
 
-if TYPE_CHECKING:
-    from colo.kernels.operators import Window
-
-# A softmax over many classes is below fp16's normal range, so its slopes are kept this many times larger.
+# A softmax over many classes is below fp16's normal range, so the logits' gradient is kept this many times larger.
 _FP16_BOOST = 2.0**14
+_CHUNK_LOGITS_ON_CPU = 2**24
+_CHUNK_LOGITS_ON_GPU = 2**28
+_CHUNK_ROWS_ALWAYS_ALLOWED = 256
 
 
 def chunk_rows(rows: int, classes: int, on_cpu: bool) -> int:
-    """Each chunk reads the whole weight again and makes its ranks meet, so chunks are few, and equally long."""
-    most = max(256, (1 << (24 if on_cpu else 28)) // classes)
-    return math.ceil(rows / math.ceil(rows / most)) if rows else 1
+    """How many rows a chunk has.
+
+    Each chunk reads the whole weight again and makes its ranks meet, so chunks are few, and equally long.
+    """
+    if not rows:
+        return 1
+    most_logits = _CHUNK_LOGITS_ON_CPU if on_cpu else _CHUNK_LOGITS_ON_GPU
+    most_rows = max(_CHUNK_ROWS_ALWAYS_ALLOWED, most_logits // classes)
+    chunks = math.ceil(rows / most_rows)
+    return math.ceil(rows / chunks)
 
 
 def linear_cross_entropy(
@@ -34,8 +48,9 @@ def linear_cross_entropy(
     group: Group | None = None,
     values: Tensor | None = None,
 ) -> Tensor:
-    """The summed loss. Where ``group`` shares the classes and this rank has ``window``, the ranks' results add up.
+    """The summed loss of x [..., features], a weight [classes, features], a bias [classes] and labels [...].
 
+    Where ``group`` shares the classes and this rank has ``window`` of them, the ranks' results add up to the loss.
     With ``values``, those are the weight's, in any precision, and ``weight`` only receives the fp32 gradient.
     """
     return _apply(x.flatten(0, -2), weight, bias, labels.flatten(), ignored, window, group, values)
@@ -43,114 +58,145 @@ def linear_cross_entropy(
 
 @torch.compiler.disable
 def _apply(*arguments: Any) -> Tensor:
+    # Inside an autograd.Function's forward, gradients are always off.
     return _FusedHead.apply(*arguments, torch.is_grad_enabled())
 
 
-class _FusedHead(torch.autograd.Function):
-    """The gradients are made in forward, while each chunk's logits are at hand. Only a lone chunk, which is often the
-    smaller, is kept in place of the weight's.
+@dataclass
+class _HeadGradients:
+    """What forward leaves for backward: the fp32 gradients of the summed loss, times ``boost``."""
 
-    Backward must never read the weight: ranks can differ in their number of chunks, and would gather it out of step.
-    """
+    boost: float
+    x_shape: torch.Size
+    kept_rows: Tensor | None = None  # the indices of the rows with a target, if the others were dropped
+    x_chunks: list[Tensor] = field(default_factory=list)
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    def add_to_weight(self, logits_grad: Tensor, x: Tensor) -> None:
+        if self.weight is None:
+            self.weight = wide_product(logits_grad.T, x)
+        else:
+            add_product(self.weight, logits_grad.T, x)
+
+    def add_to_bias(self, logits_grad: Tensor) -> None:
+        share = logits_grad.sum(0, dtype=torch.float32)
+        self.bias = share if self.bias is None else self.bias + share
+
+    def scaled_x(self, scale: Tensor) -> Tensor | None:
+        if not self.x_chunks:
+            return None
+        x_grad = torch.cat(self.x_chunks).mul_(scale)
+        if self.kept_rows is None:
+            return x_grad
+        return x_grad.new_zeros(self.x_shape).index_copy_(0, self.kept_rows, x_grad)
+
+
+class _FusedHead(torch.autograd.Function):
+    """Backward must never read the weight: ranks can differ in their number of chunks, and would gather out of step."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        x: Tensor,
+        x: Tensor,  # [rows, features]
         weight: Tensor,
-        bias: Any,
-        labels: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,  # [rows]
         ignored: int,
-        window: Any,
-        group: Any,
+        window: Window | None,
+        group: Group | None,
         values: Tensor | None,
-        train: bool,
+        grad_enabled: bool,
     ) -> Tensor:
-        kind, ctx.shape, ctx.rows = x.device.type, x.shape, None
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        start, classes = (window.start, window.total) if window else (0, len(weight))
+        dtype = autocast_dtype(x, otherwise=x.dtype)
+        window = window or Window(start=0, length=len(weight), total=len(weight))
+        needs_x, needs_weight, needs_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
+        grads = ctx.grads = _HeadGradients(boost=_FP16_BOOST if dtype is torch.float16 else 1.0, x_shape=x.shape)
+
         counted = labels != ignored
-        torch._assert_async((~counted | ((labels >= 0) & (labels < classes))).all(), "a label is outside the classes")
-        # Dropping rows needs their number, which on a GPU would mean waiting for it.
+        is_class = (labels >= 0) & (labels < window.total)
+        compat.assert_on_device((~counted | is_class).all(), "a label is outside the classes")
+        # Dropping the ignored rows needs their number, which on a GPU would mean waiting for it.
         if x.is_cpu and not counted.all():
-            ctx.rows = counted.nonzero()[:, 0]
-            x, labels, counted = x[ctx.rows], labels[ctx.rows], counted[ctx.rows]
-        step, total = chunk_rows(len(x), classes, x.is_cpu), x.new_zeros((), dtype=torch.float32)
-        grads = ctx.grads = _Gradients()
-        needs_x, needs_weight, needs_bias = (train and needed for needed in ctx.needs_input_grad[:3])
-        boost = ctx.boost = _FP16_BOOST if dtype is torch.float16 else 1.0
-        with torch.autocast(kind, enabled=False):
-            x, matrix = x.to(dtype), (weight if values is None else values).to(dtype)
-            for rows, targets, keep in zip(
-                x.split(step), (labels - start).split(step), counted.split(step), strict=True
-            ):
-                logits = wide_product(rows, matrix.T)
-                loss, slopes = _loss_and_slopes(logits if bias is None else logits.add_(bias), targets, keep, group)
-                del logits
-                total, slopes = total + loss, _counted_rows(slopes, keep, boost, dtype)
+            kept = grads.kept_rows = counted.nonzero()[:, 0]
+            x, labels, counted = x[kept], labels[kept], counted[kept]
+
+        rows_per_chunk = chunk_rows(len(x), window.total, x.is_cpu)
+        total = x.new_zeros((), dtype=torch.float32)
+        with torch.autocast(x.device.type, enabled=False):
+            x = x.to(dtype)
+            matrix = (weight if values is None else values).to(dtype)
+            chunks = [tensor.split(rows_per_chunk) for tensor in (x, labels - window.start, counted)]
+            for x_chunk, targets, counted_chunk in zip(*chunks, strict=True):
+                logits = wide_product(x_chunk, matrix.T)
+                if bias is not None:
+                    logits.add_(bias)
+                loss, logits_grad = _loss_and_gradient(logits, targets, counted_chunk, group)
+                del logits  # these two are the largest tensors of a step, so each goes as soon as it can
+                total = total + loss
+                logits_grad = _masked_and_boosted(logits_grad, counted_chunk, grads.boost, dtype)
                 if needs_x:
-                    grads.x.append(wide_product(slopes, matrix))
+                    grads.x_chunks.append(wide_product(logits_grad, matrix))
                 if needs_bias:
-                    grads.bias = slopes.sum(0, dtype=torch.float32) + (0 if grads.bias is None else grads.bias)
-                if needs_weight and len(x) > step:
-                    grads.add_to_weight(slopes, rows)
+                    grads.add_to_bias(logits_grad)
+                if needs_weight and len(x) > rows_per_chunk:
+                    grads.add_to_weight(logits_grad, x_chunk)
                 elif needs_weight:
-                    ctx.save_for_backward(slopes, rows)
-                del slopes
+                    # A lone chunk is often smaller than the weight's gradient, so that waits for backward.
+                    ctx.save_for_backward(logits_grad, x_chunk)
+                del logits_grad
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> Any:
-        grads, ctx.grads = ctx.grads, None
-        saved = ctx.saved_tensors
-        if saved and ctx.boost == 1:
-            # Scaling the rows spares a pass over the weight's gradient. In fp16 they could underflow.
-            grads.add_to_weight(saved[0], saved[1] * scale)
+        grads: _HeadGradients = ctx.grads
+        ctx.grads = None
+        lone_chunk = ctx.saved_tensors
+        if lone_chunk and grads.boost == 1:
+            # Scaling x spares a pass over the weight's gradient. In fp16 it could underflow.
+            logits_grad, x = lone_chunk
+            grads.add_to_weight(logits_grad, x * scale)
         else:
-            scale = scale / ctx.boost
-            if saved:
-                grads.add_to_weight(*saved)
+            scale = scale / grads.boost
+            if lone_chunk:
+                grads.add_to_weight(*lone_chunk)
             if grads.weight is not None:
                 grads.weight.mul_(scale)
-        x_grad = torch.cat(grads.x).mul_(scale) if grads.x else None
-        if x_grad is not None and ctx.rows is not None:
-            x_grad = x_grad.new_zeros(ctx.shape).index_copy_(0, ctx.rows, x_grad)
+        x_grad = grads.scaled_x(scale)
         if grads.weight is not None:
-            grads.weight.is_disposable = True
-        return x_grad, grads.weight, None if grads.bias is None else grads.bias * scale, *[None] * 6
+            grads.weight.is_disposable = True  # type: ignore[attr-defined]
+        bias_grad = None if grads.bias is None else grads.bias * scale
+        return x_grad, grads.weight, bias_grad, *[None] * 6
 
 
-def _loss_and_slopes(logits: Tensor, targets: Tensor, counted: Tensor, group: Group | None) -> tuple[Tensor, Tensor]:
-    """This rank's share of the summed loss, and its gradient for each logit of a counted row. Uses up ``logits``."""
-    here = (counted & (targets >= 0) & (targets < logits.shape[1]))[:, None]
-    targets = targets[:, None].where(here, 0)
-    picked, top = logits.gather(1, targets).where(here, 0.0), logits.amax(1, keepdim=True)
-    slopes = torch.softmax(logits, 1, out=logits) if logits.is_cpu else logits.softmax(1)
-    log_sum = top - slopes.amax(1, keepdim=True).log()
+def _loss_and_gradient(logits: Tensor, targets: Tensor, counted: Tensor, group: Group | None) -> tuple[Tensor, Tensor]:
+    """This rank's term of the summed loss, and its gradient for the logits of the counted rows. Uses up ``logits``.
+
+    ``logits`` is [rows, this rank's classes], and ``targets`` [rows] counts from this rank's first class.
+    """
+    # Each of these is [rows, 1].
+    target_is_here = (counted & (targets >= 0) & (targets < logits.shape[1]))[:, None]
+    targets = targets[:, None].where(target_is_here, 0)
+    target_logit = logits.gather(1, targets).where(target_is_here, 0.0)
+    top_logit = logits.amax(1, keepdim=True)
+
+    probabilities = torch.softmax(logits, 1, out=logits) if logits.is_cpu else logits.softmax(1)
+    # The top probability is exp(top_logit - log_sum_exp), which gives the latter with no second exponential.
+    log_sum_exp = top_logit - probabilities.amax(1, keepdim=True).log()
     if group:
-        overall = group.stack(log_sum).logsumexp(0)
-        slopes.mul_((log_sum - overall).exp())
-        log_sum = overall
+        over_all_classes = group.stack(log_sum_exp).logsumexp(0)
+        probabilities.mul_((log_sum_exp - over_all_classes).exp())
+        log_sum_exp = over_all_classes
+
     # The rank that has the target counts the whole of that row's loss.
-    return (log_sum - picked).where(here, 0.0).sum(), slopes.scatter_add_(1, targets, -here.float())
+    loss = (log_sum_exp - target_logit).where(target_is_here, 0.0).sum()
+    # The gradient is the softmax, less one at the target.
+    return loss, probabilities.scatter_add_(1, targets, -target_is_here.float())
 
 
-def _counted_rows(slopes: Tensor, counted: Tensor, boost: float, dtype: torch.dtype) -> Tensor:
-    """The slopes times ``boost`` in ``dtype``, and 0 in the rows that do not count, in one pass."""
-    if slopes.is_cpu and boost == 1:  # where those rows have been dropped
-        return slopes.to(dtype)
-    result = slopes if dtype is torch.float32 else torch.empty_like(slopes, dtype=dtype)
-    return torch.mul(slopes, counted[:, None] * boost, out=result)
-
-
-class _Gradients:
-    def __init__(self) -> None:
-        self.x: list[Tensor] = []
-        self.weight: Any = None
-        self.bias: Any = None
-
-    def add_to_weight(self, slopes: Tensor, rows: Tensor) -> None:
-        if self.weight is None:
-            self.weight = wide_product(slopes.T, rows)
-        else:
-            add_product(self.weight, slopes.T, rows)
+def _masked_and_boosted(logits_grad: Tensor, counted: Tensor, boost: float, dtype: torch.dtype) -> Tensor:
+    """The gradient times ``boost`` in ``dtype``, and 0 in the rows that do not count, in one pass."""
+    if logits_grad.is_cpu and boost == 1:  # where those rows have been dropped
+        return logits_grad.to(dtype)
+    result = logits_grad if dtype is torch.float32 else torch.empty_like(logits_grad, dtype=dtype)
+    return torch.mul(logits_grad, counted[:, None] * boost, out=result)

@@ -1,14 +1,37 @@
-"""Matrix products of 16-bit operands."""
+"""Matrix products: a linear layer, products of 16-bit operands with an fp32 result, and those of a layer's experts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from colo import compat
 from colo.comm import pool
+
+
+def autocast_dtype(x: Tensor, otherwise: torch.dtype) -> torch.dtype:
+    """The dtype in which autocast would run a product on x's device, or ``otherwise`` if it is off."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return otherwise
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[..., features] as the matrix [rows, features]."""
+    if x.ndim > 1:
+        return x.flatten(0, -2)
+    return x[None]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    """x [..., in] times a weight [out, in], or [in, out] if ``transposed``, plus a bias [out]."""
+    if not transposed:
+        return F.linear(x, weight, bias)
+    product = as_rows(x) @ weight if bias is None else torch.addmm(bias, as_rows(x), weight)
+    return product.view(*x.shape[:-1], product.shape[-1])
 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
@@ -21,12 +44,14 @@ def wide_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Add ``left @ right`` to the fp32 ``total``."""
+    """Add ``left @ right`` to the fp32 ``total``, in place."""
     if left.dtype is torch.float32:
         return total.addmm_(left, right)
     if left.is_cuda:
         return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    return total.add_(left @ right if left.dtype is torch.bfloat16 else wide_product(left, right))
+    if left.dtype is torch.bfloat16:
+        return total.add_(left @ right)
+    return total.add_(wide_product(left, right))
 
 
 def grouped_product(
@@ -34,12 +59,12 @@ def grouped_product(
 ) -> Tensor:
     """Each expert's run of rows of x [rows, in] times its matrix in weight [experts, in, out], in autocast's dtype.
 
-    Autocast itself does not know this operator. ``otherwise`` is the model's own, for operands that torch's refuses.
+    Autocast itself does not know this operator. ``offsets`` [experts] has the end of each run. ``otherwise`` is the
+    model's own function, for operands that torch's refuses.
     """
-    kind = x.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+    dtype = autocast_dtype(x, otherwise=torch.float32)
     # torch's kernel wants each row of a matrix to start on 16 bytes.
-    aligned = weight.ndim == 3 and weight.shape[1] % 8 == 0 and weight.shape[2] % 8 == 0
-    if aligned and dtype is not torch.float32:
+    is_aligned = weight.ndim == 3 and weight.shape[1] % 8 == 0 and weight.shape[2] % 8 == 0
+    if is_aligned and dtype is not torch.float32:
         return compat.grouped_mm(x.to(dtype).contiguous(), weight.to(dtype), offsets)
     return otherwise(x.float(), weight.float(), offsets).to(dtype)

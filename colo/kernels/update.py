@@ -1,8 +1,13 @@
-"""Clipping, AdamW and the rounding of a weight to 16 bits, in one pass over memory."""
+"""Clipping, AdamW and the rounding of a weight to 16 bits, in one pass over memory.
+
+One launch updates many weights: it is given a table of their addresses, and each of Triton's programs looks up which
+part of which weight is its own. This is the host's side, and `update_triton` has the kernel.
+"""
 
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,15 +19,17 @@ BLOCKS_PER_PROGRAM = 16
 
 
 class Storage(enum.IntEnum):
-    """What ``value`` and ``rest`` hold."""
+    """How a weight is stored, which says what ``value`` and ``rest`` hold in `Tensors`."""
 
     FP32 = 0  # the fp32 weight, and nothing
     SPLIT = 1  # the bf16 weight, and its int16 remainder
-    BF16_MASTER = 2  # the bf16 weight, and its fp32 copy
-    FP16_MASTER = 3  # the fp16 weight, and its fp32 copy
+    BF16_MASTER = 2  # the bf16 weight, and its fp32 master weight
+    FP16_MASTER = 3  # the fp16 weight, and its fp32 master weight
 
 
 class Rates(NamedTuple):
+    """AdamW's hyperparameters for one parameter group."""
+
     lr: float
     beta1: float
     beta2: float
@@ -31,7 +38,7 @@ class Rates(NamedTuple):
 
 
 class Tensors(NamedTuple):
-    """One weight's: contiguous, and of one shape."""
+    """All that the update of one weight reads and writes. They are contiguous, and of one shape."""
 
     value: Tensor
     rest: Tensor
@@ -55,16 +62,26 @@ def launch(
     from colo.kernels.update_triton import adamw  # Triton is slow to import, and a CPU's torch comes without it
 
     # A row for each weight: the first program that works on it, its number of elements, and its tensors' addresses.
-    rows, programs = [], 0
+    rows = []
+    programs = 0
     for tensors in weights:
         count = tensors[0].numel()
         rows.append([programs, count, *(tensor.data_ptr() for tensor in tensors)])
-        programs += -(-count // (BLOCK * BLOCKS_PER_PROGRAM))
+        programs += math.ceil(count / (BLOCK * BLOCKS_PER_PROGRAM))
     table = torch.tensor(rows, pin_memory=skip.is_cuda).to(skip.device, non_blocking=True)
     adamw[(programs,)](
-        *(table, len(rows), corrections, divisor, skip),
+        table,
+        len(rows),
+        corrections,
+        divisor,
+        skip,
+        lr=rates.lr,
         # The differences are taken here, in double precision. In fp32, 1 - 0.999 is off in its fifth digit.
-        *(rates.lr, 1 - rates.lr * rates.weight_decay, 1 - rates.beta1, rates.beta2, 1 - rates.beta2, rates.eps),
+        decay=1 - rates.lr * rates.weight_decay,
+        one_minus_beta1=1 - rates.beta1,
+        beta2=rates.beta2,
+        one_minus_beta2=1 - rates.beta2,
+        eps=rates.eps,
         STORAGE=int(storage),
         ALIGNED=all(Tensors(*tensors).is_aligned for tensors in weights),
         ROW_BITS=(len(rows) - 1).bit_length(),

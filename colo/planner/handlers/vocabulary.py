@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from colo.kernels.embedding import Window
 from colo.kernels.loss_head import chunk_rows
-from colo.kernels.operators import Window
 from colo.planner.graph import Operator, Value
 from colo.planner.handlers.base import OperatorHandler, Site, Strategy, register_handler
 from colo.planner.handlers.labels import Labels, by_label
