@@ -6,9 +6,10 @@ value, and the base's other views are taken again when they are next read.
 torch has two ways to do this, and as of 2.13 neither will do:
 
 - ``ExportedProgram.run_decompositions({})`` drops ``no_grad`` and autocast regions. Gradients then flow where the model
-  stops them, and what it keeps in fp32 runs in 16 bits. It also traces again: for a Llama of 32 layers that takes 30 s,
-  where the export takes 11 s and this whole import 0.14 s.
-- ``torch.func.functionalize`` drops them too, and breaks linear layers, attention and the loss into the CPU's kernels.
+  stops them, and what it keeps in fp32 would run in 16 bits. It also traces again: for a Llama of 32 layers that
+  takes 30 s, where the export takes 11 s and this whole import 0.14 s.
+- ``torch.func.functionalize`` under ``make_fx`` drops them too, and breaks linear layers, attention and the loss into
+  the CPU's kernels. With ``pre_dispatch``, which keeps all of these, the graph returns a constant.
 
 tests/planner/test_capture.py fails once `run_decompositions` keeps those regions.
 """

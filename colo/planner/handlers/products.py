@@ -15,6 +15,7 @@ from colo.planner.handlers.base import OperatorHandler, Site, Strategy, aten, re
 from colo.planner.handlers.labels import Labels, broadcast, by_label
 from colo.planner.handlers.pointwise import factors_to_save
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, Shard
+from colo.tensor.spec import Placement
 
 
 def proportions(sections: tuple[int, ...]) -> tuple[int, ...]:
@@ -92,7 +93,7 @@ class LinearHandler(ProductHandler):
         if sections := op.output.sections:
             parts = proportions(sections)
             output_features_dim = 1 if op["transposed"] else 0
-            inputs = [PARTIAL_GRAD, Shard(output_features_dim, parts)]
+            inputs: list[Placement] = [PARTIAL_GRAD, Shard(output_features_dim, parts)]
             if op["bias"]:
                 inputs.append(Shard(0, parts))
             output = Shard(op.output.ndim - 1, parts)
