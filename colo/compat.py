@@ -361,3 +361,24 @@ def pytree_node(container: Any) -> Any:
     """The ``flatten_fn`` and ``unflatten_fn`` that are registered for the container's type, or None."""
     pytree = torch.utils._pytree
     return pytree.SUPPORTED_NODES.get(pytree._get_node_type(container))
+
+
+def parameter_names(module: torch.nn.Module) -> list[str]:
+    """The module's own parameters in the order of registration, including those that are None."""
+    return list(module._parameters)
+
+
+def reorder_parameters(module: torch.nn.Module, order: Sequence[str]) -> None:
+    """Make `named_parameters` give these names last, in this order. Names that the module lacks are passed over."""
+    for name in order:
+        if name in module._parameters:
+            module._parameters[name] = module._parameters.pop(name)
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def is_attention_output_projection(module: torch.nn.Module) -> bool:
+    """Whether this is the `out_proj` of an nn.MultiheadAttention, which reads its weight and never calls it."""
+    return isinstance(module, torch.nn.modules.linear.NonDynamicallyQuantizableLinear)

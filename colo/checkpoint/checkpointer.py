@@ -1,4 +1,11 @@
-"""Saving an engine's state, in the background where memory allows, and restoring it on any layout."""
+"""Saving an engine's state, in the background where memory allows, and restoring it on any layout.
+
+A save has three steps. Each rank writes its own pieces into `step-N.partial`, and sends rank 0 a list of them. Rank 0
+adds the index, the plan and the manifest, and renames the folder. Then all ranks hear whether that worked.
+
+Tensors are saved under the model's own names, with their places in the whole tensor. Nothing in a checkpoint depends on
+the layout, so a restoring rank just reads the parts that overlap its own shards.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +21,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from colo.checkpoint import folder
 from colo.checkpoint.folder import Checkpoint
-from colo.checkpoint.resume import Identity, nothing_whole
-from colo.checkpoint.shards import Piece, ShardReader, Written, pieces_of, write_metadata, write_pieces
+from colo.checkpoint.resume import RunIdentity, nothing_whole
+from colo.checkpoint.shards import PieceToWrite, ShardReader, WrittenPieces, pieces_of, write_metadata, write_pieces
 from colo.comm.peers import Peers
 from colo.errors import ColoError
 from colo.tensor import LocalShard
@@ -34,7 +41,11 @@ _OPTIMIZER_VALUES = "optimizer.pickle"
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    """The `checkpoint.*` keys."""
+    """The `checkpoint.*` keys.
+
+    `background` writes periodic checkpoints from a copy while training goes on. `allow_changes` lists the config keys
+    that may differ from those of the checkpoint that the run resumes from.
+    """
 
     enabled: bool = True
     every: int | None = 500  # None or 0: only when the run ends or is stopped
@@ -50,46 +61,56 @@ class CheckpointSettings:
                 f"checkpoint.keep={self.keep} would keep nothing. "
                 "Use 1 or more, null to keep all, or checkpoint.enabled=false."
             )
-        keys = (self.allow_changes,) if isinstance(self.allow_changes, str) else tuple(self.allow_changes)
-        object.__setattr__(self, "allow_changes", keys)
+        keys = self.allow_changes
+        if isinstance(keys, str):
+            keys = [keys]
+        object.__setattr__(self, "allow_changes", tuple(keys))
 
 
 @dataclass
-class _Snapshot:
+class _StateToSave:
     """What one rank has to save for one step."""
 
     manifest: dict[str, Any]
-    pieces: list[Piece]
+    pieces: list[PieceToWrite]
     optimizer_values: Values
-    prunes: bool
+    prunes: bool  # whether older checkpoints are removed afterwards
 
 
-class _Report(NamedTuple):
+class _RankReport(NamedTuple):
     """What a rank tells rank 0 once its files are written."""
 
-    written: Written
+    written: WrittenPieces
     optimizer_values: Values
 
 
 class Checkpointer:
     """One run's checkpoints. Every rank has one, and calls its methods at the same points."""
 
-    def __init__(self, engine: Engine, run_dir: Path, settings: CheckpointSettings, identity: Identity, peers: Peers):
+    def __init__(
+        self, engine: Engine, run_dir: Path, settings: CheckpointSettings, identity: RunIdentity, peers: Peers
+    ):
         self.latest: Path | None = None  # the newest checkpoint known to be whole
         self._engine = engine
         self._root = run_dir / "checkpoints"
         self._settings = settings
         self._identity = identity
         self._peers = peers
-        self._saved_step: int | None = None
+        self._saved_step: int | None = None  # of the latest save, which may still be under way
+        self._inherited_differences: list[str] = []
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="colo-checkpoint")
+        # The background thread talks over a group of its own, or its messages would cross the training loop's.
         self._thread_peers: Peers | None = None
         self._pending: Future[None] | None = None
 
     def restore(self, candidates: list[Checkpoint]) -> Checkpoint | None:
-        """Loads the first candidate whose checksums hold, and returns it."""
+        """Loads the first candidate whose checksums hold, and returns it.
+
+        Returns None if there is no candidate, and refuses to start afresh if there are some but all are damaged.
+        """
         damage: list[str] = []
         for checkpoint in candidates:
+            # Each rank checks a share of the files.
             findings = self._peers.gather(checkpoint.damage(self._peers.rank, self._peers.size))
             problems = [problem for problem in findings if problem is not None]
             if problems:
@@ -98,11 +119,19 @@ class Checkpointer:
             for problem in damage:
                 logger.warning("Skipping a damaged checkpoint: %s.", problem)
             self._load(checkpoint)
-            self.latest, self._saved_step = checkpoint.path, checkpoint.step
+            self.latest = checkpoint.path
+            self._saved_step = checkpoint.step
+            self._inherited_differences = checkpoint.manifest.get("differences", [])
             return checkpoint
         if damage:
             raise nothing_whole(damage)
         return None
+
+    def differences(self) -> list[str]:
+        """The warnings so far of how the run differs from one device, with those of the runs that it continues."""
+        engine = self._engine
+        found = self._inherited_differences + engine.differences + engine._optimizer_state.differences
+        return list(dict.fromkeys(found))
 
     def due(self, step: int) -> bool:
         """Whether `checkpoint.every` asks for a save after this step."""
@@ -119,19 +148,22 @@ class Checkpointer:
         if not self._settings.enabled or engine.steps == self._saved_step:
             return
         self._saved_step = engine.steps
-        snapshot = _Snapshot(
-            manifest={"step": engine.steps, "progress": progress, "identity": dataclasses.asdict(self._identity)},
-            pieces=list(pieces_of(self._shards_to_save())),
-            optimizer_values=self._optimizer_values_to_save(),
-            prunes=prune,
-        )
+        pieces = list(pieces_of(self._shards_to_save()))
+        optimizer_values = self._optimizer_values_to_save()
+        manifest = {
+            "step": engine.steps,
+            "progress": progress,
+            "identity": dataclasses.asdict(self._identity),
+            "differences": self.differences(),  # last, since taking the optimizer's state apart may add one
+        }
+        state = _StateToSave(manifest, pieces, optimizer_values, prunes=prune)
         # Offload means that the state does not fit in memory, so a copy of it would not either.
         if background and self._settings.background and engine.setup.offload is None:
             self._thread_peers = self._thread_peers or Peers(own_group=True)
-            snapshot.pieces = [piece.copied() for piece in snapshot.pieces]
-            self._pending = self._thread.submit(self._write, snapshot, self._thread_peers)
+            state.pieces = [piece.copied() for piece in state.pieces]
+            self._pending = self._thread.submit(self._write, state, self._thread_peers)
         else:
-            self._write(snapshot, self._peers)
+            self._write(state, self._peers)
 
     @property
     def up_to_date(self) -> bool:
@@ -150,6 +182,7 @@ class Checkpointer:
             pending.result()
 
     def close(self) -> None:
+        """Finishes a background save, and ends its thread."""
         self.wait()
         self._thread.shutdown()
         if self._thread_peers is not None:
@@ -167,9 +200,12 @@ class Checkpointer:
         return shards
 
     def _is_saved_here(self, name: str, shard: LocalShard) -> bool:
-        """A weight that several pipeline stages share is left to the first of them."""
+        """Whether this rank's pipeline stage saves the tensor. A weight that stages share is left to the first."""
         ranks = shard.spec.mesh.size  # of a stage for a weight, and of the whole mesh for a buffer
-        return ranks == self._peers.size or self._peers.rank // ranks == self._engine.plan.holders(name)[0]
+        if ranks == self._peers.size:
+            return True
+        position = self._peers.rank // ranks
+        return position == self._engine.plan.holders(name)[0]
 
     def _optimizer_values_to_save(self) -> Values:
         """The first rank of a stage speaks for it, since its share of a weight is never empty."""
@@ -178,6 +214,7 @@ class Checkpointer:
         return {}
 
     def _load(self, checkpoint: Checkpoint) -> None:
+        """Each rank reads its own shards, whichever layout wrote them."""
         reader = ShardReader(checkpoint.path)
         for name, shard in self._engine.shards().items():
             reader.read_into(name, shard)
@@ -185,6 +222,7 @@ class Checkpointer:
         self._engine.steps = checkpoint.step
 
     def _load_optimizer(self, checkpoint: Checkpoint, reader: ShardReader) -> None:
+        """A new optimizer has no state yet, so its tensors are first made in the shapes that the checkpoint has."""
         engine = self._engine
         saved = {}
         for stored, tensor in reader.tensors.items():
@@ -206,27 +244,29 @@ class Checkpointer:
                 type(engine.optimizer).__name__,
             )
 
-    def _write(self, snapshot: _Snapshot, peers: Peers) -> None:
+    def _write(self, state: _StateToSave, peers: Peers) -> None:
         """Each rank writes its files and sends rank 0 one message about them. Only the outcome comes back."""
-        path = folder.checkpoint_path(self._root, snapshot.manifest["step"])
+        path = folder.checkpoint_path(self._root, state.manifest["step"])
         peers.on_first(lambda: folder.remove_leftovers(self._root))
-        outcome: _Report | str
+        outcome: _RankReport | str
         try:
-            written = write_pieces(snapshot.pieces, folder.partial_path(path), peers.rank)
-            outcome = _Report(written, snapshot.optimizer_values)
+            written = write_pieces(state.pieces, folder.partial_path(path), peers.rank)
+            outcome = _RankReport(written, state.optimizer_values)
         except OSError as error:
             outcome = _describe(error, path)
         except Exception as error:  # the other ranks must hear of it, or they would wait for this one
             outcome = f"rank {peers.rank} failed with {error!r}"
-        snapshot.pieces.clear()
+        state.pieces.clear()
         outcomes = peers.gather_on_first(outcome)
-        peers.on_first(lambda: self._commit(path, snapshot, outcomes))
+        peers.on_first(lambda: self._commit(path, state, outcomes))
         self.latest = path
 
-    def _commit(self, path: Path, snapshot: _Snapshot, outcomes: list[_Report | str]) -> None:
+    def _commit(self, path: Path, state: _StateToSave, outcomes: list[_RankReport | str]) -> None:
         """On rank 0. `outcomes` holds what each rank wrote, or why it could not."""
-        partial, step = folder.partial_path(path), snapshot.manifest["step"]
-        written, files = [], {}
+        partial = folder.partial_path(path)
+        step = state.manifest["step"]
+        written = []
+        files = {}  # the size and checksum of each, by name
         optimizer_values: Values = {}
         for outcome in outcomes:
             if isinstance(outcome, str):
@@ -241,8 +281,8 @@ class Checkpointer:
             folder.sync(partial / "plan.json")
             folder.sync(partial / _OPTIMIZER_VALUES)
             files |= folder.describe_files(partial, [".metadata", "plan.json", _OPTIMIZER_VALUES])
-            folder.commit(path, snapshot.manifest, files)
-            folder.prune(self._root, step, self._settings.keep if snapshot.prunes else None)
+            folder.commit(path, state.manifest, files)
+            folder.prune(self._root, step, self._settings.keep if state.prunes else None)
         except OSError as error:
             raise self._abandon(partial, step, _describe(error, path)) from None
 
@@ -257,4 +297,5 @@ class Checkpointer:
 
 
 def _describe(error: OSError, path: Path) -> str:
+    """The file that could not be written, and what the system said."""
     return f"{error.filename or folder.partial_path(path)}: {error.strerror}"

@@ -1,4 +1,9 @@
-"""export/: the trained model as plain safetensors for other programs, gathered and written one tensor at a time."""
+"""export/: the trained model as plain safetensors for other programs, gathered and written one tensor at a time.
+
+Gathering a tensor is collective, but only rank 0 writes. So the weights are a lazy stream that every rank walks through
+in step. On rank 0 it is rounded to `export.dtype`, converted to the stored names and cut into files, and no stage holds
+a tensor longer than it must: a model that fits on no single rank can still be exported.
+"""
 
 from __future__ import annotations
 
@@ -51,8 +56,10 @@ class ExportSettings:
 
 def export_model(engine: Engine, built: BuiltModel, folder: Path, settings: ExportSettings, peers: Peers) -> None:
     """Collective. Rank 0 writes the folder, which replaces an earlier export only once it is whole."""
-    adapter_tensors = _adapter_tensors(engine, built) if isinstance(engine.setup.reparam, LoRA) else None
-    tensors = engine.full_tensors(fold=True)
+    adapter_tensors = None
+    if isinstance(engine.setup.reparam, LoRA):
+        adapter_tensors = _adapter_tensors(engine, built)
+    tensors = engine.full_tensors(fold=True)  # lazy: each is gathered when it is asked for
     partial = partial_path(folder)
 
     def write() -> None:
@@ -74,7 +81,7 @@ def export_model(engine: Engine, built: BuiltModel, folder: Path, settings: Expo
                 "in the same folder to export the last checkpoint."
             ) from None
         finally:
-            _drain(tensors)
+            _drain(tensors)  # after a failure, the other ranks are still waiting in the next gather
 
     if peers.rank != 0:
         _drain(tensors)
@@ -84,6 +91,7 @@ def export_model(engine: Engine, built: BuiltModel, folder: Path, settings: Expo
 def _write_model(
     folder: Path, built: BuiltModel, tensors: NamedTensors, aliases: dict[str, str], settings: ExportSettings
 ) -> None:
+    """Writes the config, the tokenizer and the weights. `aliases` maps a tied weight's other names to its first."""
     dtype = _DTYPES[settings.dtype]
     built.save_assets(folder)
     weight_format = built._weight_format()
@@ -113,12 +121,13 @@ def _narrowed(tensors: NamedTensors, dtype: torch.dtype, weight_format: WeightFo
 
 
 def _adapter_tensors(engine: Engine, built: BuiltModel) -> dict[str, Tensor]:
-    """Collective."""
+    """Collective. The whole tensors that go into a LoRA adapter, which are few enough to hold at once."""
     wanted = lora.tensor_names(engine.model, built._adapter_base())
     return {name: tensor for name, tensor in engine.full_tensors() if name in wanted}
 
 
 def _write_adapter(folder: Path, engine: Engine, built: BuiltModel, tensors: dict[str, Tensor]) -> None:
+    """Writes the adapter and its tokenizer. If PEFT cannot express it, there is a warning and no folder."""
     if lora.write_adapter(folder, engine.model, tensors, built._adapter_base()):
         built._save_adapter_assets(folder)
 
@@ -139,6 +148,7 @@ def _disk_trouble(error: Exception) -> str | None:
 
 
 def _bytes_in(size: int | str) -> int:
+    """The number of bytes in a size such as 500MB, 1.5GiB or 4096."""
     parsed = re.fullmatch(r"(\d+(?:\.\d+)?) *([A-Z]*)", str(size).upper())
     if parsed is None or parsed[2] not in _UNITS or float(parsed[1]) == 0:
         raise ColoError(f"export.max_shard_size={size} is not a size. Use a number of bytes, or one like 500MB or 5GB.")

@@ -29,6 +29,8 @@ class Damaged(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A `step-N` folder, and the content of its checkpoint.json."""
+
     path: Path
     manifest: dict[str, Any]
 
@@ -47,10 +49,12 @@ class Checkpoint:
         if manifest.pop("crc32", None) != _manifest_checksum(manifest):
             raise Damaged(f"{path / MANIFEST} does not match its checksum")
         for name, entry in manifest["files"].items():
-            if not (path / name).is_file():
-                raise Damaged(f"{path / name} is missing")
-            if (size := (path / name).stat().st_size) != entry["bytes"]:
-                raise Damaged(f"{path / name} has {size} bytes in place of {entry['bytes']}")
+            file = path / name
+            if not file.is_file():
+                raise Damaged(f"{file} is missing")
+            size = file.stat().st_size
+            if size != entry["bytes"]:
+                raise Damaged(f"{file} has {size} bytes in place of {entry['bytes']}")
         return cls(path, manifest)
 
     @property
@@ -77,28 +81,34 @@ def checkpoint_path(root: Path, step: int) -> Path:
 
 
 def partial_path(path: Path) -> Path:
+    """Where a folder is written until it is whole."""
     return path.with_name(f"{path.name}.partial")
 
 
 def list_checkpoints(root: Path) -> list[tuple[int, Path]]:
     """The steps and folders under `root`, newest first."""
-    matches = ((_NAME.fullmatch(path.name), path) for path in root.glob("step-*"))
-    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+    found = []
+    for path in root.glob("step-*"):
+        if match := _NAME.fullmatch(path.name):
+            found.append((int(match[1]), path))
+    return sorted(found, reverse=True)
 
 
 def describe_files(folder: Path, names: Iterable[str]) -> dict[str, dict[str, int]]:
+    """The manifest's entry for each of these files: its size and its CRC-32."""
     files = {}
     for name in names:
         size = checksum = 0
         with (folder / name).open("rb") as file:
             while block := file.read(2**20):
-                size, checksum = size + len(block), zlib.crc32(block, checksum)
+                size += len(block)
+                checksum = zlib.crc32(block, checksum)
         files[name] = {"bytes": size, "crc32": checksum}
     return files
 
 
 def commit(path: Path, content: dict[str, Any], files: dict[str, dict[str, int]]) -> None:
-    """Turns the partial folder of `path` into a checkpoint."""
+    """Turns the partial folder of `path` into a checkpoint, whose manifest holds `content` and lists `files`."""
     partial = partial_path(path)
     for name in files:
         if not (partial / name).exists():
@@ -124,20 +134,25 @@ def publish(partial: Path, path: Path) -> None:
 
 
 def prune(root: Path, saved_step: int, keep: int | None) -> None:
-    found = list_checkpoints(root)
-    # A run resumes from its newest whole checkpoint, so any that is ahead of the run was damaged.
-    ahead = [path for step, path in found if step > saved_step]
-    behind = [path for step, path in found if step <= saved_step]
-    for path in ahead + ([] if keep is None else behind[keep:]):
-        shutil.rmtree(_set_aside(path), ignore_errors=True)
+    """Keeps the newest `keep` checkpoints up to `saved_step`, or all of them for None, and removes the others."""
+    kept = 0
+    for step, path in list_checkpoints(root):
+        # A run resumes from its newest whole checkpoint, so any that is ahead of the run was damaged.
+        is_ahead = step > saved_step
+        if is_ahead or kept == keep:
+            shutil.rmtree(_set_aside(path), ignore_errors=True)
+        else:
+            kept += 1
 
 
 def remove_leftovers(root: Path) -> None:
+    """Removes what a run that was killed while it saved or pruned has left behind."""
     for path in [*root.glob("step-*.partial"), *root.glob("step-*.removed")]:
         shutil.rmtree(path, ignore_errors=True)
 
 
 def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -146,6 +161,7 @@ def sync(path: Path) -> None:
 
 
 def _set_aside(path: Path) -> Path:
+    """Renames a folder before its removal, so that a kill cannot leave half of it under a checkpoint's name."""
     aside = path.with_name(f"{path.name}.removed")
     shutil.rmtree(aside, ignore_errors=True)
     return path.rename(aside)

@@ -31,6 +31,7 @@ class GoodState:
 
     @torch.no_grad()
     def put_back(self) -> None:
+        """Returns the buffers and the loss scale to what they were after `step`."""
         for name, buffer in self._engine._state.saved_buffers().items():
             buffer.copy_(self._buffers[name])
         if self._engine.loss_scale and self._loss_scale:
@@ -38,7 +39,10 @@ class GoodState:
 
 
 def weights_are_finite(engine: Engine, peers: Peers) -> bool:
-    """Collective. A finite gradient can still overflow in the update, which only the next step's loss shows."""
+    """Collective. Whether the weights are fit to be saved.
+
+    A finite gradient can still overflow in the update, which only the next step's loss shows.
+    """
     buffers = engine._state.saved_buffers()  # a mask may hold infinities on purpose
     weights = [shard for name, shard in engine.shards().items() if name not in buffers]
     finite_here = all(shard.read().isfinite().all() for shard in weights)

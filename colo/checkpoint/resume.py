@@ -1,4 +1,9 @@
-"""Which checkpoints a run may continue from."""
+"""Which checkpoints a run may continue from.
+
+A run that resumes with another seed, model or data would go on without an error, and give numbers that no single
+command reproduces. So each checkpoint records the identity of its run, and a difference is refused by name unless
+`checkpoint.allow_changes` lists it.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from colo.checkpoint.folder import MANIFEST, Checkpoint, Damaged, list_checkpoints
 from colo.errors import ColoError
@@ -21,10 +26,11 @@ _COMPARED = ("model", "task", "data", "reparam", "optim", "lr_schedule", "seed",
 _PATHS = ("data.path", "data.val_path", "data.cache_dir")
 # With these changed, the saved tensors would mean something else.
 _FIXED = ("optim", "task", "reparam")
+_START_ANEW = "or start a new run in another hydra.run.dir"
 
 
 @dataclass(frozen=True)
-class Identity:
+class RunIdentity:
     """What makes two runs the same run: the config, and fingerprints of the model and of the data's content."""
 
     config: dict[str, Any]
@@ -32,13 +38,24 @@ class Identity:
     data: dict[str, Any]
 
 
+class _KeyChange(NamedTuple):
+    """A dotted key whose value in the checkpoint differs from the present one."""
+
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} was {_show(self.old)} and is now {_show(self.new)}"
+
+
 def differing_keys(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The keys, among those that decide a run's numbers, on which two configs disagree. Paths to data don't count."""
-    return [key for key, _, _ in _config_changes(before, now)]
+    return [change.key for change in _config_changes(before, now)]
 
 
 def find_resumable(
-    run_dir: Path, resume: str | None, identity: Identity, steps: int, allow_changes: Sequence[str] = ()
+    run_dir: Path, resume: str | None, identity: RunIdentity, steps: int, allow_changes: Sequence[str] = ()
 ) -> list[Checkpoint]:
     """The checkpoints to try, newest first; none for a new run. Refuses those of a different run."""
     paths = _candidates(run_dir, resume)
@@ -65,6 +82,7 @@ def find_resumable(
 
 
 def nothing_whole(damage: list[str]) -> ColoError:
+    """The error for a run whose checkpoints are all damaged."""
     return ColoError(
         f"There is no whole checkpoint to resume from: {'; '.join(damage)}. "
         "Restore the file, or start again in another hydra.run.dir."
@@ -72,13 +90,15 @@ def nothing_whole(damage: list[str]) -> ColoError:
 
 
 def _candidates(run_dir: Path, resume: str | None) -> list[Path]:
-    own = [path for _, path in list_checkpoints(run_dir / "checkpoints")]
+    """The folders that may be checkpoints, newest first. The run's own come before those that `resume` names."""
+    own = _checkpoints_in(run_dir / "checkpoints")
     if resume is None:
         return own
     source = Path(resume).expanduser().absolute()
+
+    # A job that is restarted with the same command must not lose what it has done since it first resumed.
     if own:
-        # A job that is restarted with the same command must not lose what it has done since it first resumed.
-        if source.resolve() in [path.resolve() for path in own[1:]]:
+        if any(source.resolve() == older.resolve() for older in own[1:]):
             raise ColoError(
                 f"resume={resume} would overwrite the later checkpoints in {run_dir}. "
                 "Give the new run another hydra.run.dir."
@@ -86,85 +106,131 @@ def _candidates(run_dir: Path, resume: str | None) -> list[Path]:
         if not source.resolve().is_relative_to(run_dir.resolve()):
             logger.warning("%s has checkpoints of its own, which are used in place of resume=%s.", run_dir, resume)
         return own
-    if (source / MANIFEST).exists() or (source / ".metadata").exists():
+
+    is_one_checkpoint = (source / MANIFEST).exists() or (source / ".metadata").exists()
+    if is_one_checkpoint:
         return [source]
-    if found := list_checkpoints(source / "checkpoints") or list_checkpoints(source):
-        return [path for _, path in found]
+    if found := _checkpoints_in(source / "checkpoints") or _checkpoints_in(source):
+        return found
     problem = "has no checkpoint" if source.exists() else "does not exist"
     raise ColoError(f"resume={resume} {problem}. Name a run folder, or one of the folders in its checkpoints/.")
 
 
-def _require_same_run(checkpoint: Checkpoint, now: Identity, allow_changes: Sequence[str]) -> None:
+def _checkpoints_in(root: Path) -> list[Path]:
+    return [path for _, path in list_checkpoints(root)]
+
+
+def _require_same_run(checkpoint: Checkpoint, now: RunIdentity, allow_changes: Sequence[str]) -> None:
+    """Refuses a checkpoint of another config, model or data. The config comes first, since it names the cause."""
     before = checkpoint.manifest["identity"]
-    start_anew = "or start a new run in another hydra.run.dir"
+    cannot = f"Cannot resume from {checkpoint.path}"
+
     refused = []
-    for key, old, new in _config_changes(before["config"], now.config):
-        change = f"{key} was {_show(old)} and is now {_show(new)}"
-        if key in _FIXED or key.startswith("reparam."):
-            raise ColoError(f"Cannot resume from {checkpoint.path}: {change}. Restore it, {start_anew}.")
-        if any(key == allowed or key.startswith(f"{allowed}.") for allowed in allow_changes):
-            logger.warning("Resuming although %s.", change)
+    for change in _config_changes(before["config"], now.config):
+        if change.key in _FIXED or change.key.startswith("reparam."):
+            raise ColoError(f"{cannot}: {change}. Restore it, {_START_ANEW}.")
+        if _is_allowed(change.key, allow_changes):
+            logger.warning("Resuming although %s.", str(change))
         else:
-            refused.append((key, change))
-    model_changes = [key for key, _, _ in _changes("model", before["model"], _plain(now.model), ours=True)]
+            refused.append(change)
+
+    model_changes = _fingerprint_changes("model", before["model"], now.model)
     if refused:
-        keys = ",".join(dict.fromkeys("data" if key.startswith("data.") else key for key, _ in refused))
-        override = "" if model_changes else f" go on regardless with 'checkpoint.allow_changes=[{keys}]',"
-        raise ColoError(
-            f"Cannot resume from {checkpoint.path}: {'; '.join(change for _, change in refused)}. "
-            f"Restore the old value,{override} {start_anew}."
-        )
+        # No setting makes the tensors of another model fit.
+        override = "" if model_changes else f" go on regardless with {_override_allowing(refused)},"
+        raise ColoError(f"{cannot}: {'; '.join(map(str, refused))}. Restore the old value,{override} {_START_ANEW}.")
     if model_changes:
         raise ColoError(
-            f"Cannot resume from {checkpoint.path}: it holds another model ({', '.join(model_changes[:5])} changed). "
-            f"Use the model that made it, {start_anew}."
+            f"{cannot}: it holds another model ({', '.join(model_changes[:5])} changed). "
+            f"Use the model that made it, {_START_ANEW}."
         )
-    if data_changes := [key for key, _, _ in _changes("data", before["data"], _plain(now.data), ours=True)]:
-        paths = ", ".join(f"{key}={_lookup(now.config, key)}" for key in _PATHS[:2] if _lookup(now.config, key))
-        change = f"the data has changed ({paths or 'data.path unset'}; it differs in {', '.join(data_changes)})"
+
+    if data_changes := _fingerprint_changes("data", before["data"], now.data):
+        finding = f"the data has changed ({_data_paths(now.config)}; it differs in {', '.join(data_changes)})"
         if "data" not in allow_changes:
             raise ColoError(
-                f"Cannot resume from {checkpoint.path}: {change}. "
-                f"Restore it, go on regardless with 'checkpoint.allow_changes=[data]', {start_anew}."
+                f"{cannot}: {finding}. "
+                f"Restore it, go on regardless with 'checkpoint.allow_changes=[data]', {_START_ANEW}."
             )
-        logger.warning("Resuming although %s.", change)
+        logger.warning("Resuming although %s.", finding)
 
 
-def _config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    before, now = _plain(before), _plain(now)
+def _is_allowed(key: str, allow_changes: Sequence[str]) -> bool:
+    """Allowing a section, such as `optim`, allows every key under it."""
+    return any(key == allowed or key.startswith(f"{allowed}.") for allowed in allow_changes)
+
+
+def _override_allowing(changes: Sequence[_KeyChange]) -> str:
+    """The command-line override that accepts these changes."""
+    keys = []
+    for change in changes:
+        # A change under `data` usually changes the data's fingerprint too, which only `data` itself allows.
+        key = "data" if change.key.startswith("data.") else change.key
+        if key not in keys:
+            keys.append(key)
+    return f"'checkpoint.allow_changes=[{','.join(keys)}]'"
+
+
+def _data_paths(config: Mapping[str, Any]) -> str:
+    """The settings that say where the data is, for a message."""
+    settings = []
+    for key in ("data.path", "data.val_path"):
+        if path := _lookup(config, key):
+            settings.append(f"{key}={path}")
+    return ", ".join(settings) or "data.path unset"
+
+
+def _config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[_KeyChange]:
+    """The changes to the keys that decide a run's numbers. A file that has only moved is no change."""
+    before, now = _as_stored(before), _as_stored(now)
     for section in _COMPARED:
-        for key, old, new in _changes(section, _lookup(before, section), _lookup(now, section)):
-            if key not in _PATHS and not _same_file(old, new):
-                yield key, old, new
+        for change in _changes(section, _lookup(before, section), _lookup(now, section)):
+            if change.key not in _PATHS and not _same_file(change.old, change.new):
+                yield change
 
 
-def _changes(key: str, old: Any, new: Any, *, ours: bool = False) -> Iterator[tuple[str, Any, Any]]:
-    """`ours` says that colo chose the keys at every depth, as it does in a fingerprint."""
-    if isinstance(old, dict) and isinstance(new, dict) and old.get("_target_") == new.get("_target_"):
-        # A key of colo's that only one side has comes from another release. Any other, the user added or removed.
-        shared_only = ours or str(old.get("_target_")).startswith("colo.")
-        for name in sorted(old.keys() & new.keys() if shared_only else old.keys() | new.keys()):
-            yield from _changes(f"{key}.{name}", old.get(name), new.get(name), ours=ours)
-    elif old != new:
-        yield key, old, new
+def _fingerprint_changes(name: str, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [change.key for change in _changes(name, before, _as_stored(now), ours=True)]
+
+
+def _changes(key: str, old: Any, new: Any, *, ours: bool = False) -> Iterator[_KeyChange]:
+    """The differences under `key`. `ours` says that colo chose the keys at every depth, as in a fingerprint."""
+    is_same_section = isinstance(old, dict) and isinstance(new, dict) and old.get("_target_") == new.get("_target_")
+    if not is_same_section:
+        if old != new:
+            yield _KeyChange(key, old, new)
+        return
+    # A key of colo's that only one side has comes from another release. Any other, the user added or removed.
+    colo_chose_the_keys = ours or str(old.get("_target_")).startswith("colo.")
+    names = old.keys() & new.keys() if colo_chose_the_keys else old.keys() | new.keys()
+    for name in sorted(names):
+        yield from _changes(f"{key}.{name}", old.get(name), new.get(name), ours=ours)
 
 
 def _lookup(config: Any, key: str) -> Any:
+    """The value under a dotted key, or None."""
     for name in key.split("."):
-        config = config.get(name) if isinstance(config, Mapping) else None
+        if not isinstance(config, Mapping):
+            return None
+        config = config.get(name)
     return config
 
 
 def _same_file(old: Any, new: Any) -> bool:
+    """Whether two values are different spellings of one path, as `model.name` may be."""
     both_exist = all(isinstance(value, str) and os.path.exists(value) for value in (old, new))
     return both_exist and os.path.samefile(old, new)
 
 
-def _plain(value: Any) -> Any:
+def _as_stored(value: Any) -> Any:
+    """The value as a manifest would give it back: tuples as lists, and paths as text."""
     return json.loads(json.dumps(value, default=str))
 
 
 def _show(value: Any) -> str:
+    """A config value for a message. A whole component goes by its class."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, dict) and "_target_" in value:
         return str(value["_target_"])
-    return value if isinstance(value, str) else json.dumps(value)
+    return json.dumps(value)

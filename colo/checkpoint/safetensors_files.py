@@ -26,7 +26,7 @@ def write_weights(
     A shard holds at most `shard_bytes` of tensors, unless one tensor alone is larger.
     """
     stream = _ShardStream(iter(tensors), shard_bytes)
-    shards: list[tuple[Path, dict[str, int]]] = []
+    shards: list[tuple[Path, dict[str, int]]] = []  # each file, with the bytes of each tensor in it
     while stream.has_more():
         # The final name holds the number of shards, which is not known yet.
         path = folder / f"shard-{len(shards)}"
@@ -49,10 +49,11 @@ def write_weights(
 def write_safetensors(path: Path, tensors: Iterable[tuple[str, Tensor]], names: Iterable[str]) -> dict[str, int]:
     """Writes one file, and returns the size in bytes of each tensor in it. `names` has every name that may come.
 
-    The format puts its header first and lets it end in spaces, so room is left for it and it is filled in last.
+    A file is 8 bytes for the header's length, the JSON header, and the tensors end to end. The header may end in
+    spaces, so room is left for it and it is filled in last.
     """
     room = _ENTRY_BYTES + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in names)
-    room += -room % 8
+    room += -room % 8  # so that the tensors start on an 8-byte boundary
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     sizes = {}
     with path.open("wb") as file:
@@ -83,15 +84,18 @@ class _ShardStream:
     """Cuts a stream of named tensors into shards. The tensor that does not fit in one waits here for the next."""
 
     def __init__(self, tensors: Iterator[tuple[str, Tensor]], shard_bytes: float) -> None:
-        self._tensors, self._shard_bytes = tensors, shard_bytes
+        self._tensors = tensors
+        self._shard_bytes = shard_bytes
         self._waiting: list[tuple[str, Tensor]] = []  # at most one
 
     def has_more(self) -> bool:
+        """Whether a tensor is left. Finding out takes the next one from the stream, which may gather it."""
         if not self._waiting and (following := next(self._tensors, None)):
             self._waiting.append(following)
         return bool(self._waiting)
 
     def next_shard(self) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of one shard. It takes at least one, however large."""
         filled = 0
         while self.has_more():
             size = self._waiting[0][1].nbytes

@@ -1,4 +1,8 @@
-"""Local shards to and from PyTorch's distributed checkpoint format (DCP), one shard at a time."""
+"""Local shards to and from PyTorch's distributed checkpoint format (DCP), one shard at a time.
+
+DCP stores a tensor as any number of rectangular boxes, each with its offsets in the whole. colo uses its writer and
+reader but not its collective planning, since `division` already tells each rank what to write.
+"""
 
 from __future__ import annotations
 
@@ -23,24 +27,25 @@ from colo.checkpoint.folder import describe_files
 from colo.errors import ColoError
 from colo.tensor import LocalShard
 
+# DCP holds every tensor of a file in memory until it closes that file, so a rank writes many small ones.
 _FILE_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
-class Piece:
+class PieceToWrite:
     """One box of one tensor, and how to get its values."""
 
     item: dcp.WriteItem
     fetch: Callable[[], torch.Tensor]
 
-    def copied(self) -> Piece:
+    def copied(self) -> PieceToWrite:
         """The same piece in host memory of its own, safe to write while training goes on."""
         copy = self.fetch().detach().to("cpu", copy=True)
-        return Piece(self.item, lambda: copy)
+        return PieceToWrite(self.item, lambda: copy)
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenPieces:
     """What one rank has written: its boxes, where each lies, and its files' sizes and checksums."""
 
     items: list[dcp.WriteItem]
@@ -48,50 +53,49 @@ class Written:
     files: dict[str, dict[str, int]]
 
 
-def pieces_of(shards: Mapping[str, LocalShard]) -> Iterator[Piece]:
+def pieces_of(shards: Mapping[str, LocalShard]) -> Iterator[PieceToWrite]:
     """The pieces that this rank has to write. Nothing is read yet."""
     for box in boxes_to_write(shards):
         shard = shards[box.key]
         chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
         data = TensorWriteData(chunk, TensorProperties(dtype=shard.dtype), torch.Size(shard.shape))
         item = dcp.WriteItem(MetadataIndex(box.key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-        yield Piece(item, partial(_read_box, shard, box.slices))
+        yield PieceToWrite(item, partial(_read_box, shard, box.slices))
 
 
-def write_pieces(pieces: list[Piece], folder: Path, rank: int) -> Written:
+def write_pieces(pieces: list[PieceToWrite], folder: Path, rank: int) -> WrittenPieces:
     """Writes this rank's files, and talks to no other rank.
 
     `dcp.save` would send the plans to rank 0 and back, and then the whole checkpoint's metadata to every rank.
     """
     # Copying ahead would touch CUDA from the background thread.
-    writer, planner = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), _SavePlanner(pieces)
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    planner = _SavePlanner(pieces)
+    # An empty plan, made only for the object through which the writer is told how to name its files.
     (plan,) = writer.prepare_global_plan([writer.prepare_local_plan(dcp.SavePlan([]))])
     items = [piece.item for piece in pieces]
     results = []
-    # Many small files, because DCP holds every tensor of a file in memory until it closes that file.
     for number, in_file in enumerate(_per_file(items)):
         prefix = f"__{rank}_{number}_"
         naming = dataclasses.replace(plan.storage_data, prefix=prefix)
         try:
             results += writer.write_data(dcp.SavePlan(in_file, naming), planner).wait()
         except (OSError, RuntimeError) as error:
-            # torch.save reports a failed write as a RuntimeError that says nothing of the disk.
-            cause: BaseException | None = error
-            while cause is not None and not isinstance(cause, OSError):
-                cause = cause.__context__
+            cause = _system_error_behind(error)
             if cause is None:
                 raise
             raise OSError(cause.errno, cause.strerror, str(folder / f"{prefix}0.distcp")) from None
     names = sorted({result.storage_data.relative_path for result in results})
-    return Written(items, results, describe_files(folder, names))
+    return WrittenPieces(items, results, describe_files(folder, names))
 
 
-def write_metadata(folder: Path, written: list[Written]) -> None:
+def write_metadata(folder: Path, written: list[WrittenPieces]) -> None:
     """On one rank, once all have written: the index through which DCP finds each box."""
     _, metadata = create_default_global_save_plan([dcp.SavePlan(each.items) for each in written], False)
     for key, saved in metadata.state_dict_metadata.items():
         assert isinstance(saved, dcp.TensorStorageMetadata)
-        if (count := sum(chunk.sizes.numel() for chunk in saved.chunks)) != saved.size.numel():
+        count = sum(chunk.sizes.numel() for chunk in saved.chunks)
+        if count != saved.size.numel():
             raise ColoError(f"The ranks wrote {count} elements of {key}, of shape {list(saved.size)}. Report this.")
     dcp.FileSystemWriter(folder).finish(metadata, [each.results for each in written])
 
@@ -104,9 +108,10 @@ class ShardReader:
         self._reader = dcp.FileSystemReader(folder)
         metadata = self._reader.read_metadata()
         self._reader.set_up_storage_reader(metadata, is_coordinator=False)
-        self.tensors: dict[str, Any] = metadata.state_dict_metadata
+        self.tensors: dict[str, Any] = metadata.state_dict_metadata  # each saved tensor's shape, dtype and boxes
 
     def read_into(self, key: str, shard: LocalShard) -> None:
+        """Fills `shard` from the saved boxes of `key` that overlap it."""
         if not math.prod(shard.shape):
             return
         saved = self.tensors.get(key)
@@ -123,7 +128,17 @@ class ShardReader:
         shard.write(local)
 
 
+def _system_error_behind(error: BaseException | None) -> OSError | None:
+    """torch.save reports a failed write as a RuntimeError that says nothing of the disk. This finds the cause."""
+    while error is not None:
+        if isinstance(error, OSError):
+            return error
+        error = error.__context__
+    return None
+
+
 def _boxes(shard: LocalShard) -> Iterator[tuple[ChunkStorageMetadata, tuple[slice, ...]]]:
+    """Each box of the shard as DCP describes it in the whole tensor, with its place in the shard."""
     shape_only = torch.empty(tuple(shard.local_shape), device="meta")
     for offsets, slices in shard.boxes:
         yield ChunkStorageMetadata(torch.Size(offsets), shape_only[slices].shape), slices
@@ -133,26 +148,13 @@ def _read_box(shard: LocalShard, slices: tuple[slice, ...]) -> torch.Tensor:
     return shard.read()[slices]
 
 
-def _elements(item: dcp.WriteItem) -> int:
-    assert item.tensor_data is not None
-    return item.tensor_data.chunk.sizes.numel()
-
-
-class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: list[Piece]) -> None:
-        super().__init__()
-        self._pieces = {piece.item.index: piece for piece in pieces}
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return self._pieces[write_item.index].fetch()
-
-
 def _per_file(items: list[dcp.WriteItem]) -> list[list[dcp.WriteItem]]:
+    """The items in order, cut into files of at most `_FILE_BYTES`. A larger item has a file to itself."""
     files: list[list[dcp.WriteItem]] = []
     room = 0
     for item in items:
         assert item.tensor_data is not None
-        size = _elements(item) * item.tensor_data.properties.dtype.itemsize
+        size = item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
         if size > room or not files:
             files.append([])
             room = _FILE_BYTES
@@ -161,7 +163,20 @@ def _per_file(items: list[dcp.WriteItem]) -> list[list[dcp.WriteItem]]:
     return files
 
 
+class _SavePlanner(dcp.DefaultSavePlanner):
+    """Gives DCP's writer each piece's values only when it comes to write them."""
+
+    def __init__(self, pieces: list[PieceToWrite]) -> None:
+        super().__init__()
+        self._pieces = {piece.item.index: piece for piece in pieces}
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+        return self._pieces[write_item.index].fetch()
+
+
 class _LoadPlanner(dcp.DefaultLoadPlanner):
+    """Has DCP's reader put whatever it reads into one box."""
+
     def __init__(self, box: torch.Tensor) -> None:
         super().__init__()
         self._box = box

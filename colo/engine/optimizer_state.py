@@ -46,14 +46,17 @@ _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 
 
 class OptimizerState:
-    """Make it before the first step: an entry of a group that still has its first value is a setting, and not state.
+    """Takes an optimizer's state apart for saving, and puts it together again.
 
+    Make it before the first step: an entry of a group that still has its first value is a setting, and not state.
     Settings are not saved, so a resumed run takes them from its own config.
     """
 
     def __init__(self, updater: Updater, weights: Mapping[str, Weight], *, is_whole: bool) -> None:
         """`is_whole` says that every rank's optimizer has all of every weight."""
-        self._optimizer, self._handles, self._weights = updater.optimizer, updater.handles, weights
+        self._optimizer = updater.optimizer
+        self._handles = updater.handles  # by weight name, the local tensor that the optimizer has as its parameter
+        self._weights = weights
         self._first_groups = [_pickle_entries(_options(group)) for group in self._optimizer.param_groups]
         self._first_attributes = _pickle_entries(self._attributes())
         # A wrapper such as Lookahead keeps state where only its own `state_dict` finds it. That names no weight and
@@ -72,11 +75,14 @@ class OptimizerState:
             for key, tensor in tensors.items():
                 if tensor.shape == handle.shape:
                     shards[name, key] = weight.view_of(tensor)
-                else:
-                    if tensor.numel() == handle.numel() > 1 and tuple(handle.shape) != weight.shape:
-                        self._warn_of_misplaced_tensor(key)
-                    replicated = ShardingSpec.split(weight.spec.mesh)
-                    shards[name, key] = LocalShard.of(tensor, replicated, tuple(tensor.shape))
+                    continue
+                # Anything else, such as a step count or Adafactor's row means, is taken to be the same on all ranks.
+                is_sharded = tuple(handle.shape) != weight.shape
+                is_reshaped_shard = is_sharded and tensor.numel() == handle.numel() > 1
+                if is_reshaped_shard:
+                    self._warn_of_misplaced_tensor(key)
+                replicated = ShardingSpec.split(weight.spec.mesh)
+                shards[name, key] = LocalShard.of(tensor, replicated, tuple(tensor.shape))
         return shards
 
     def values(self) -> Values:
@@ -116,6 +122,7 @@ class OptimizerState:
         optimizer.state.update(_unpickle_entries(values["optimizer", "state"], device))
 
         if self._uses_own_format and ("optimizer", "own") in values:
+            # `load_state_dict` also brings back the saved run's settings, which this run's own must replace.
             settings = [_options(group) for group in optimizer.param_groups]
             optimizer.load_state_dict(_unpickle_entries(values["optimizer", "own"], device))
             for group, own_settings in zip(optimizer.param_groups, settings, strict=True):
@@ -124,7 +131,8 @@ class OptimizerState:
         names = {handle: name for name, handle in self._handles.items()}
         for group in optimizer.param_groups:
             if group["params"] and group["params"][0] in names:
-                group.update(_unpickle_entries(values.get(("group", names[group["params"][0]]), {}), device))
+                first_name = names[group["params"][0]]
+                group.update(_unpickle_entries(values.get(("group", first_name), {}), device))
         vars(optimizer).update(_unpickle_entries(values["optimizer", "attributes"], device))
 
     def _take_apart(self, handle: Tensor) -> tuple[dict[Any, bytes], dict[str, Tensor]]:
@@ -159,6 +167,7 @@ class OptimizerState:
                     self._warn_of_misplaced_tensor(key)
 
     def _warn_of_misplaced_tensor(self, key: Any) -> None:
+        """Warns once for each key, however many weights and saves it turns up in."""
         difference = (
             f"A resume of this run differs from one device: the optimizer's {key!r} is saved as if all ranks had the "
             "same, because it is not in optimizer.state[weight] with that weight's shape. Keep it there, or use "
@@ -169,6 +178,7 @@ class OptimizerState:
             self.differences.append(difference)
 
     def _blank(self, weight: Weight, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A tensor for saved state to be read into, placed where the optimizer itself would have put it."""
         if shape and shape == weight.shape:
             return weight.memory.allocate(weight.store.value.shape, dtype)
         # Step counts stay on the CPU unless the optimizer's kernel reads them.
@@ -190,6 +200,7 @@ def _is_small_state(value: Any) -> bool:
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter group without its parameters."""
     return {key: value for key, value in group.items() if key != "params"}
 
 
@@ -198,6 +209,7 @@ def _changed(now: Mapping[Any, bytes], first: Mapping[Any, bytes]) -> dict[Any, 
 
 
 def _pickle_around_tensors(key: str, value: Any) -> tuple[bytes, dict[str, Tensor]]:
+    """A pickle of `value` in which a key stands for each tensor, and the tensors by those keys."""
     tensors: dict[str, Tensor] = {}
     key = key.replace("/", "|")  # a checkpoint puts a slash between the weight's name and the key
 
@@ -240,15 +252,18 @@ def _unpickle_entries(pickles: Mapping[Any, bytes], device: torch.device) -> dic
 def _dumps(value: Any, stand_in: Callable[[Tensor], Any]) -> bytes:
     """`pickle.dumps`, with `stand_in(tensor)` in place of each tensor, however deep it lies."""
     content = io.BytesIO()
-    _Pickler(content, stand_in).dump(value)
+    _TensorlessPickler(content, stand_in).dump(value)
     return content.getvalue()
 
 
 def _loads(data: bytes, tensor_for: Callable[[Any], Tensor]) -> Any:
-    return _Unpickler(io.BytesIO(data), tensor_for).load()
+    """The inverse of `_dumps`: `tensor_for(stand_in)` gives each tensor back."""
+    return _TensorlessUnpickler(io.BytesIO(data), tensor_for).load()
 
 
-class _Pickler(pickle.Pickler):
+class _TensorlessPickler(pickle.Pickler):
+    """Writes a stand-in for each tensor, by pickle's hook for objects that are stored elsewhere."""
+
     def __init__(self, file: io.BytesIO, stand_in: Callable[[Tensor], Any]) -> None:
         super().__init__(file)
         self._stand_in = stand_in
@@ -257,7 +272,9 @@ class _Pickler(pickle.Pickler):
         return self._stand_in(value) if isinstance(value, Tensor) else None
 
 
-class _Unpickler(pickle.Unpickler):
+class _TensorlessUnpickler(pickle.Unpickler):
+    """Reads what `_TensorlessPickler` wrote, and asks for the tensor behind each stand-in."""
+
     def __init__(self, file: io.BytesIO, tensor_for: Callable[[Any], Tensor]) -> None:
         super().__init__(file)
         self._tensor_for = tensor_for

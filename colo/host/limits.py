@@ -20,13 +20,15 @@ def cores() -> float:
     for folder in _own_cgroups("cpu"):
         # Microseconds of CPU time, and the period in which they may be spent.
         quota = _numbers(folder / "cpu.max")
-        quota = quota or _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        if not quota:  # version 1 has a file for each
+            quota = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
         if len(quota) == 2:
             limits.append(quota[0] / quota[1])
     return min(limits)
 
 
 def memory_bytes() -> int:
+    """The host's memory, or its cgroup's limit if less."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for folder in _own_cgroups("memory"):
         limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")

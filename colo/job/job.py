@@ -1,4 +1,8 @@
-"""One run's components and settings, and the work that is done for it before any rank starts."""
+"""One run's components and settings, and the work that is done for it before any rank starts.
+
+The config becomes a `Job`. `get_ready` then does what needs doing only once, and may fail for a user's mistake: it
+reads the data, finds the checkpoints and makes the plan. The result, a `Ready`, is what each rank is given.
+"""
 
 import dataclasses
 import logging
@@ -8,7 +12,7 @@ from typing import Any
 
 from colo.checkpoint import CheckpointSettings, ExportSettings
 from colo.checkpoint.folder import Checkpoint
-from colo.checkpoint.resume import Identity, find_resumable
+from colo.checkpoint.resume import RunIdentity, find_resumable
 from colo.data import Corpus, Data
 from colo.engine import Engine, make_plan, prepare
 from colo.engine.setup import Setup
@@ -38,10 +42,11 @@ class TrainSettings:
     check_steps: int = 3  # for mode=check
 
     def __post_init__(self) -> None:
+        optional = ("eval_every", "eval_rows")
         least = {"steps": 0, "batch_size": 1, "log_every": 1, "eval_every": 0, "eval_rows": 1, "check_steps": 1}
         for name, minimum in least.items():
             value = getattr(self, name)
-            if value is None and name in ("eval_every", "eval_rows"):
+            if value is None and name in optional:
                 continue
             if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
                 raise ColoError(f"train.{name}={value} must be a whole number, {minimum} or more.")
@@ -70,6 +75,7 @@ class Job:
     def __post_init__(self) -> None:
         if self.mode not in MODES:
             raise ColoError(f"mode={self.mode} is not known. Use one of: {', '.join(MODES)}.")
+        # The engine knows nothing of tasks, so the task's way to count targets and metrics goes into its setup.
         setup = dataclasses.replace(self.setup, targets=self.task.count_targets, metrics=self.task.metrics)
         object.__setattr__(self, "setup", setup)
         object.__setattr__(self, "run_dir", Path(self.run_dir).absolute())
@@ -77,18 +83,20 @@ class Job:
 
 @dataclass(frozen=True)
 class Ready:
-    """A job with what every rank needs to start it."""
+    """A job with what every rank needs to start it. `get_ready` makes one, and it is pickled to the ranks."""
 
     job: Job
     corpus: Corpus
     plan: Plan | None  # None leaves the planning to rank 0
-    identity: Identity
+    identity: RunIdentity
     checkpoints: list[Checkpoint]  # to resume from, newest first
 
     def build_model(self) -> BuiltModel:
+        """On each rank. The built model does not travel, since a custom one has real weights."""
         return _build_model(self.job, self.corpus)
 
     def start_engine(self, built: BuiltModel) -> Engine:
+        """Collective. Spreads the model over the ranks, and logs the plan and the model's notices."""
         job = self.job
         batch = self.corpus.example_batch(job.train.batch_size)
         engine = prepare(built.module, job.optim, job.setup, example_batch=batch, weights=built.weights, plan=self.plan)
@@ -105,7 +113,7 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
     """
     corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
     built = _build_model(job, corpus)
-    identity = Identity(job.config, built.fingerprint(), corpus.fingerprint())
+    identity = RunIdentity(job.config, built.fingerprint(), corpus.fingerprint())
     checkpoints = []
     if job.mode == "train":
         checkpoints = find_resumable(job.run_dir, job.resume, identity, job.train.steps, job.checkpoint.allow_changes)
@@ -118,7 +126,8 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
 def show_plan(job: Job) -> dict[str, Any]:
     """`mode=plan`: prints the plan, saves it as plan.json and returns its content."""
     if job.data.path is None:
-        corpus, batch = None, example_batch(job.data, job.task, job.model, job.train.batch_size)
+        corpus = None
+        batch = example_batch(job.data, job.task, job.model, job.train.batch_size)
     else:
         corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
         batch = corpus.example_batch(job.train.batch_size)
@@ -130,6 +139,7 @@ def show_plan(job: Job) -> dict[str, Any]:
 
 
 def _build_model(job: Job, corpus: Corpus | None) -> BuiltModel:
+    """The job's model, in the mode that the job runs it in."""
     built = job.model.build(job.task, corpus, job.setup.seed)
     if job.mode == "check":
         # No two layouts draw the same dropout masks.

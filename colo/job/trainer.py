@@ -1,11 +1,15 @@
-"""The training loop: step, evaluate, log, save. Every rank runs it, and rank 0 does the talking."""
+"""The training loop: step, evaluate, log, save. Every rank runs it, and rank 0 does the talking.
+
+On a GPU the host must run ahead of the device, so a step's loss is read only when it is logged or saved. A non-finite
+number may therefore be noticed some steps late. That is safe, because the engine skips a bad update on the device, and
+because every save comes after a reading.
+"""
 
 from __future__ import annotations
 
 import functools
 import logging
 import math
-import re
 import signal
 from collections import Counter
 from collections.abc import Iterator
@@ -23,10 +27,9 @@ from colo.comm.peers import Peers, SharedError
 from colo.data.corpus import Selection
 from colo.data.own_rows import OwnRows
 from colo.engine import StepResult
-from colo.engine.setup import Setup
 from colo.job.job import Ready
+from colo.job.messages import divergence_message, layout_names
 from colo.job.stopping import StopRequest
-from colo.optim import SGD, AdamW
 from colo.planner.cost import profiles
 from colo.precision.loss_scale import LEAST_SCALE
 from colo.tracking import memory
@@ -38,6 +41,8 @@ logger = logging.getLogger(__name__)
 
 # A model this small is lost in the noise of a process's memory, so it always gets its sample.
 _SMALL_MODEL_MIB = 64
+# summary.json always has these keys. Each is null until it is known.
+_FIGURES_TO_COME = ("loss", "val_loss", "val_accuracy", "step_s", "tokens_per_s", "peak_memory_mib")
 
 
 def train(ready: Ready) -> dict[str, Any]:
@@ -62,10 +67,15 @@ class _Consumed(NamedTuple):
 
 
 class _Run:
-    """One rank's part in a run. `train` calls `open_records`, `loop` and `finish`, and `fail` if one of them raises."""
+    """One rank's part in a run. `train` calls `open_records`, `loop` and `finish`, and `fail` if one of them raises.
+
+    Making it builds the model, starts the engine and restores a checkpoint if there is one. Every rank takes the same
+    branches throughout, since most steps are collective. Only rank 0 has a tracker, so only it writes and prints.
+    """
 
     def __init__(self, ready: Ready) -> None:
-        self.job, self.corpus = ready.job, ready.corpus
+        self.job = ready.job
+        self.corpus = ready.corpus
         self.peers = Peers()
         self.stop = StopRequest(self.peers)
         self.idle_mib = memory.current_mib(torch.device(self.job.setup.device_type))
@@ -80,7 +90,6 @@ class _Run:
         progress = self.resumed.manifest["progress"] if self.resumed else {}
         self.consumed = _Consumed(progress.get("position", 0), progress.get("tokens", 0))
         self.wandb_state = progress.get("wandb", {})
-        self.inherited_differences: list[str] = progress.get("differences", [])
         if self.engine.loss_scale and "loss_scale" in progress:
             self.engine.loss_scale.load_state_dict(progress["loss_scale"])
         if self.resumed:
@@ -94,18 +103,21 @@ class _Run:
             "status": "running",
             "steps": self.engine.steps,
             "world_size": self.peers.size,
-            **dict.fromkeys(("loss", "val_loss", "val_accuracy", "step_s", "tokens_per_s", "peak_memory_mib")),
+            **dict.fromkeys(_FIGURES_TO_COME),
             "initial_val_loss": progress.get("initial_val_loss"),
             "parameters": self.engine.parameter_count,
-            "layout": _layout_names(self.job.setup),
-            "differences": self.differences(),
+            "layout": layout_names(self.job.setup),
+            "differences": self.checkpoints.differences(),
         }
 
     # Training
 
     def loop(self) -> None:
-        engine, settings = self.engine, self.job.train
+        """Trains from the engine's present step to `train.steps`, or until a stop is granted."""
+        engine = self.engine
+        settings = self.job.train
         first, last = engine.steps + 1, settings.steps
+        # A finished run that is started again evaluates once more, to fill in its summary.
         already_trained = engine.steps > 0 and engine.steps >= last
         if already_trained or (engine.steps == 0 and settings.eval_at_start):
             self.log({"step": engine.steps, **self.evaluate()})
@@ -118,12 +130,16 @@ class _Run:
             result = engine.step(batch)
             self.record_step(step, batch, result)
 
-            stopping = self.stop.poll(trouble=self.checkpoints.failed or self.log_failure() is not None)
+            # A failed write is known to one rank at first. It stops all of them here, and `finish` raises it.
+            write_failed = self.checkpoints.failed or self.log_failure() is not None
+            stopping = self.stop.poll(trouble=write_failed)
             evaluating = self.is_evaluated(step)
             logged = stopping or evaluating or step in (first, last) or step % settings.log_every == 0
             saving = self.checkpoints.due(step) and step < last  # `finish` saves the last
-            if not (logged or saving or self.meter.warming_up or _reading_is_free(engine.device)):
-                continue
+            needs_results = logged or saving or self.meter.warming_up
+            if not needs_results and not _reading_is_free(engine.device):
+                continue  # the host runs ahead of the GPU, and queues the next step
+
             reading = self.read_results()
             if logged:
                 row = self.metrics_row(reading)
@@ -138,7 +154,8 @@ class _Run:
 
     def batches(self, count: int) -> Iterator[OwnRows]:
         """The next `count` global batches. This rank's rows of each are built while the one before it trains."""
-        size, start = self.job.train.batch_size, self.consumed.rows
+        size = self.job.train.batch_size
+        start = self.consumed.rows
 
         def build(index: int) -> OwnRows:
             return self.own_rows(self.corpus.select_train(start + index * size, size), training=True)
@@ -152,9 +169,11 @@ class _Run:
                 yield batch.count(self.job.task.count_targets)
 
     def own_rows(self, selection: Selection, training: bool) -> OwnRows:
+        """A global batch of which this rank builds only the rows that it will read."""
         return OwnRows(selection, self.engine._own_rows(len(selection.places), training), self.engine.device)
 
     def set_learning_rates(self, step: int) -> None:
+        """The schedule is a function of the step alone, so it has no state to save."""
         factor = self.job.lr_schedule(step, self.job.train.steps)
         for group, rate in zip(self.engine.optimizer.param_groups, self.base_rates, strict=True):
             if rate is not None:
@@ -164,10 +183,12 @@ class _Run:
         """Counts a step without reading its results, which would wait for a GPU."""
         if not result.targets:
             logger.warning("No row of step %d has a target, so it changes nothing and its loss is given as 0.", step)
-        rows, tokens = self.job.train.batch_size, batch.tokens
+        rows = self.job.train.batch_size
+        tokens = batch.tokens
         self.consumed = _Consumed(self.consumed.rows + rows, self.consumed.tokens + tokens)
         self.consumed_by_step[step] = self.consumed
-        flops = tokens * self.flops_per_token(max(tokens // rows, 1))
+        mean_row_length = max(tokens // rows, 1)
+        flops = tokens * self.flops_per_token(mean_row_length)
         self.meter.add(step, result.loss, result.grad_norm, tokens, flops)
         if self.tracker is not None:
             self.tracker.progress.advance(step)
@@ -179,7 +200,6 @@ class _Run:
             "tokens": self.consumed.tokens,
             "initial_val_loss": self.summary["initial_val_loss"],
             "wandb": self.wandb_state,
-            "differences": self.differences(),
         }
         if self.engine.loss_scale:
             progress["loss_scale"] = self.engine.loss_scale.state_dict()
@@ -188,6 +208,7 @@ class _Run:
     # Evaluation
 
     def is_evaluated(self, step: int) -> bool:
+        """Whether validation follows this step. It always follows the last one."""
         if self.corpus.val_rows == 0:
             return False
         every = self.job.train.eval_every
@@ -199,7 +220,8 @@ class _Run:
         targets = 0
         self.stop.poll_soon()
         for selection in self.corpus.select_val(self.job.train.batch_size, self.job.train.eval_rows):
-            result = self.engine.evaluate(self.own_rows(selection, training=False).count(self.job.task.count_targets))
+            batch = self.own_rows(selection, training=False).count(self.job.task.count_targets)
+            result = self.engine.evaluate(batch)
             if result.targets:
                 sums.update({"loss": result.loss * result.targets, **result.metrics})
                 targets += result.targets
@@ -255,6 +277,7 @@ class _Run:
     def mark_as_good(self) -> None:
         """Notes the present step as the earliest that a later bad step can send the run back to."""
         self.good_state = GoodState(self.engine)
+        # For each step from here on, in case the run has to be saved as it was after that one.
         self.consumed_by_step = {self.engine.steps: self.consumed}
 
     def diverged(self, what: str, last_good: int) -> SharedError:
@@ -262,24 +285,11 @@ class _Run:
         self.checkpoints.wait()
         earlier = self.checkpoints.latest
         saved = self.save_good_steps(last_good)
-
-        sets_lr = isinstance(self.job.optim, AdamW | SGD) or "lr" in (self.job.config.get("optim") or {})
-        rate, key = ("optim.lr", "optim.lr") if sets_lr else ("the learning rate", "optim")
-        if self.base_rates[0] is not None:
-            rate += f" (now {float(self.base_rates[0]):g})"
-        sentences = [
-            f"Training stopped at a non-finite number. {what}",
-            f"Lower {rate}, set lr_schedule.warmup_steps or train.clip_norm, or look for bad rows in the data.",
-            saved,
-        ]
-        if latest := self.checkpoints.latest:
-            sentences.append(f"To go on from {latest} at a lower rate, add 'checkpoint.allow_changes=[{key}]'.")
-        if earlier and earlier != latest:
-            sentences.append(f"If the loss had already risen, use resume={earlier} in another hydra.run.dir.")
-        return SharedError(" ".join(filter(None, sentences)))
+        message = divergence_message(self.job, what, self.base_rates[0], saved, self.checkpoints.latest, earlier)
+        return SharedError(message)
 
     def save_good_steps(self, last_good: int) -> str:
-        """Returns a sentence on the outcome, or none if there was nothing to save."""
+        """Winds the run back to step `last_good` and saves it. Returns a sentence on the outcome, or an empty one."""
         if last_good == 0 or not self.job.checkpoint.enabled:
             return ""
         if not weights_are_finite(self.engine, self.peers):
@@ -287,31 +297,31 @@ class _Run:
         self.good_state.put_back()
         if self.good_state.has_buffers and self.good_state.step < last_good:
             logger.warning("The buffers are saved as they were after step %d.", self.good_state.step)
-        self.engine.steps, self.consumed = last_good, self.consumed_by_step[last_good]
+        self.engine.steps = last_good
+        self.consumed = self.consumed_by_step[last_good]
         return self.save_before_failing()
 
     def save_before_failing(self) -> str:
-        """Returns a sentence on the outcome. It removes no checkpoint, since an older one may be the better one."""
+        """Saves and returns a sentence on the outcome. No older checkpoint is removed, since it may be better."""
         try:
             self.checkpoints.save(self.progress(), prune=False)
         except SharedError as error:
             return str(error)
-        return f"The run is saved up to step {self.engine.steps}." if self.checkpoints.up_to_date else ""
+        if not self.checkpoints.up_to_date:
+            return ""
+        return f"The run is saved up to step {self.engine.steps}."
 
     # Records
 
-    def differences(self) -> list[str]:
-        """The warnings so far of how the run differs from one device, with those of the runs that it continues."""
-        found = self.inherited_differences + self.engine.differences + self.engine._optimizer_state.differences
-        return list(dict.fromkeys(found))
-
     def open_records(self) -> None:
+        """Starts rank 0's tracker. A resumed run keeps the metrics up to its checkpoint, and drops later ones."""
         if self.peers.rank != 0:
             return
         history = []
         if self.resumed is not None:
             history = [row for row in read_metrics(self.resumed.run_dir) if row["step"] <= self.resumed.step]
         if history and history[-1]["step"] == self.engine.steps:
+            # They stand if there is no step left to train.
             for key in ("loss", "step_s", "tokens_per_s"):
                 self.summary[key] = history[-1].get(key)
         self.tracker = Tracker(
@@ -346,9 +356,11 @@ class _Run:
 
     def peak_memory_mib(self) -> float:
         """Collective. The largest rank's, to a tenth of a MiB."""
-        return self.peers.maximum([round(10 * memory.peak_mib(self.engine.device))])[0] / 10
+        tenths = round(10 * memory.peak_mib(self.engine.device))  # the ranks exchange whole numbers
+        return self.peers.maximum([tenths])[0] / 10
 
     def log(self, row: dict[str, Any]) -> None:
+        """Records a row on rank 0. An evaluation that found no target, or was stopped, has only its step."""
         has_figures = len(row) > 1
         if self.tracker is not None and has_figures:
             self.tracker.log(row)
@@ -360,6 +372,7 @@ class _Run:
         return str(self.tracker.failure)
 
     def say(self, text: str) -> None:
+        """Prints on rank 0, after ending the progress bar."""
         if self.tracker is not None:
             self.tracker.progress.close()
             self.tracker.progress.say(text)
@@ -368,7 +381,8 @@ class _Run:
 
     def finish(self) -> None:
         """Saves, exports unless the run was told to stop, frees the engine, and writes the closing records."""
-        engine, export = self.engine, self.job.run_dir / "export"
+        engine = self.engine
+        export = self.job.run_dir / "export"
         if failure := self.peers.on_first(self.log_failure):
             raise SharedError(f"{failure} {self.save_before_failing()}".strip())
         if engine.steps:
@@ -379,7 +393,7 @@ class _Run:
 
         self.summary |= self.meter.typical_speed()
         self.summary["peak_memory_mib"] = self.peak_memory_mib()
-        self.summary["differences"] = self.differences()
+        self.summary["differences"] = self.checkpoints.differences()
         if self.stop.granted:
             self.summary |= {"status": "interrupted", "signal": self.stop.signal}
         else:
@@ -388,12 +402,15 @@ class _Run:
         self.peers.close()
         if self.tracker is not None:
             if self.meter.impossible_mfu is not None and engine.plan.cluster == "local":
+                # The profile was measured while the machine was busy.
                 profiles.forget(engine.device.type)
             self.say_how_it_ended(export)
             self.tracker.finish(self.summary, self.timeline)
 
     def say_how_it_ended(self, export: Path) -> None:
-        job, is_saved = self.job, self.checkpoints.up_to_date
+        """Prints the closing lines: the sample or the signal, where the result is, and how to go on."""
+        job = self.job
+        is_saved = self.checkpoints.up_to_date
         if self.stop.granted:
             saved = f"Saved {self.checkpoints.latest}" if is_saved else "Nothing was saved"
             self.say(f"Stopped by {signal.Signals(self.stop.signal or 0).name} after step {self.engine.steps}. {saved}")
@@ -430,7 +447,7 @@ class _Run:
         self.summary |= {
             "status": status,
             "error": str(error) or type(error).__name__,
-            "differences": self.differences(),
+            "differences": self.checkpoints.differences(),
         }
         # A full disk may be the very cause, and must not hide it.
         with suppress(OSError, CannotWrite):
@@ -453,24 +470,3 @@ class _Run:
 def _reading_is_free(device: torch.device) -> bool:
     """Reading a step's result makes the host wait for a GPU. On a CPU it costs nothing, and finds a NaN at once."""
     return device.type == "cpu"
-
-
-def _layout_names(setup: Setup) -> dict[str, str]:
-    """The components by the names that the command line has for them."""
-    return {
-        "mesh": str(setup.mesh),
-        "parallel": _name_of(setup.parallel),
-        "precision": _name_of(setup.precision),
-        "pipeline": _name_of(setup.pipeline),
-        "reparam": _name_of(setup.reparam),
-        "offload": _name_of(setup.offload),
-    }
-
-
-def _name_of(component: Any) -> str:
-    """A user's own component need not have a `name`. It then goes by its class: WeightNorm is weight_norm."""
-    if component is None:
-        return "none"
-    if hasattr(component, "name"):
-        return component.name
-    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", type(component).__name__).lower()

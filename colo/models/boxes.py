@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-Box: TypeAlias = tuple[range, ...]  # the indices of each dim; never empty
+Box: TypeAlias = tuple[range, ...]  # a rectangular block of a tensor, as the indices of each dim; never empty
 ReadBox: TypeAlias = Callable[[Box], Tensor]
+_Readers: TypeAlias = dict[Tensor, ReadBox]  # for each meta tensor, how to read a box of what it stands for
 
 
 class BoxTracer(TorchFunctionMode):
@@ -21,8 +22,8 @@ class BoxTracer(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._readers: dict[Tensor, ReadBox] = {}
-        self._lost = False
+        self._readers: _Readers = {}
+        self._lost = False  # whether the conversion has done something that cannot be followed
 
     def stored(self, meta: Tensor, read: ReadBox) -> Tensor:
         """Declares that `meta` stands for a tensor of the checkpoint, and returns it."""
@@ -30,54 +31,65 @@ class BoxTracer(TorchFunctionMode):
         return meta
 
     def reader(self, result: Tensor) -> ReadBox | None:
-        """None if the conversion did anything else, and so needs whole tensors."""
-        return None if self._lost else self._readers.get(result)
+        """How to read a box of `result`. None if the conversion did more than move blocks, and needs whole tensors."""
+        if self._lost:
+            return None
+        return self._readers.get(result)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
         follow = _FOLLOWERS.get(function)
         if follow is not None:
             try:
-                follow(self._readers, result, *args, **(kwargs or {}))
+                follow(self._readers, result, *args, **kwargs)
             except (KeyError, TypeError):  # an operand that is not followed, or an unusual form of the call
                 self._lost = True
         elif function is Tensor.__setitem__ or isinstance(result, Tensor):
             # It may have changed a followed tensor in place, or made a view through which to do so.
-            self._lost |= bool(args) and isinstance(args[0], Tensor) and args[0] in self._readers
+            touches_followed = bool(args) and isinstance(args[0], Tensor) and args[0] in self._readers
+            self._lost |= touches_followed
         return result
 
 
-def _follow_stack(readers: dict[Tensor, ReadBox], result: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> None:
-    parts, dim = [readers[tensor] for tensor in tensors], dim % result.ndim
+# Each follower takes the arguments of the torch function that it is named after, and adds a reader for its result.
+
+
+def _follow_stack(readers: _Readers, result: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> None:
+    part_readers = [readers[tensor] for tensor in tensors]
+    dim %= result.ndim
 
     def read(box: Box) -> Tensor:
-        within = box[:dim] + box[dim + 1 :]
-        return torch.stack([parts[index](within) for index in box[dim]], dim)
+        within_part = box[:dim] + box[dim + 1 :]
+        return torch.stack([part_readers[index](within_part) for index in box[dim]], dim)
 
     readers[result] = read
 
 
-def _follow_cat(readers: dict[Tensor, ReadBox], result: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> None:
-    parts, dim = [(readers[tensor], tensor.shape[dim]) for tensor in tensors], dim % result.ndim
+def _follow_cat(readers: _Readers, result: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> None:
+    parts = [(readers[tensor], tensor.shape[dim]) for tensor in tensors]
+    dim %= result.ndim
 
     def read(box: Box) -> Tensor:
-        pieces, start = [], 0
+        pieces = []
+        start = 0  # of each part in the result
         for read_part, size in parts:
-            within = range(max(box[dim].start - start, 0), min(box[dim].stop - start, size))
-            if within:
-                pieces.append(read_part((*box[:dim], within, *box[dim + 1 :])))
+            overlap = range(max(box[dim].start - start, 0), min(box[dim].stop - start, size))
+            if overlap:
+                pieces.append(read_part(_with_indices(box, dim, overlap)))
             start += size
         return torch.cat(pieces, dim)
 
     readers[result] = read
 
 
-def _follow_split(readers: dict[Tensor, ReadBox], results: Any, tensor: Tensor, sizes: Any, dim: int = 0) -> None:
-    read_whole, dim = readers[tensor], dim % tensor.ndim
+def _follow_split(readers: _Readers, results: Any, tensor: Tensor, sizes: Any, dim: int = 0) -> None:
+    read_whole = readers[tensor]
+    dim %= tensor.ndim
 
     def read(start: int, box: Box) -> Tensor:
         shifted = range(box[dim].start + start, box[dim].stop + start)
-        return read_whole((*box[:dim], shifted, *box[dim + 1 :]))
+        return read_whole(_with_indices(box, dim, shifted))
 
     start = 0
     for result in results:
@@ -85,7 +97,7 @@ def _follow_split(readers: dict[Tensor, ReadBox], results: Any, tensor: Tensor, 
         start += result.shape[dim]
 
 
-def _follow_transpose(readers: dict[Tensor, ReadBox], result: Tensor, tensor: Tensor, dim0: int, dim1: int) -> None:
+def _follow_transpose(readers: _Readers, result: Tensor, tensor: Tensor, dim0: int, dim1: int) -> None:
     read_original = readers[tensor]
 
     def read(box: Box) -> Tensor:
@@ -96,8 +108,12 @@ def _follow_transpose(readers: dict[Tensor, ReadBox], result: Tensor, tensor: Te
     readers[result] = read
 
 
-def _follow_copy(readers: dict[Tensor, ReadBox], result: Tensor, tensor: Tensor) -> None:
+def _follow_copy(readers: _Readers, result: Tensor, tensor: Tensor) -> None:
     readers[result] = readers[tensor]
+
+
+def _with_indices(box: Box, dim: int, indices: range) -> Box:
+    return (*box[:dim], indices, *box[dim + 1 :])
 
 
 _FOLLOWERS: dict[Any, Callable[..., None]] = {

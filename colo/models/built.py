@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from colo import compat
 from colo.data import Corpus
 from colo.data.cache import digest_of
 from colo.models import flops, sampling
@@ -20,15 +21,19 @@ from colo.tasks.chat import PLAIN_TEMPLATE
 
 
 class BuiltModel(ABC):
-    """`module` is in train mode. If its parameters are on meta, `weights(name)` gives each one's starting value.
+    """A module that has been built for a task, with what the trainer and the export need to know about it.
 
+    `module` is in train mode. If its parameters are on meta, `weights(name)` gives each one's starting value.
     Whatever describes the module is worked out here and now, since the engine goes on to change it.
     """
 
     def __init__(
         self, module: nn.Module, weights: Callable[[str], Tensor] | None, task: Task, corpus: Corpus | None
     ) -> None:
-        self.module, self.weights, self.task, self.corpus = module, weights, task, corpus
+        self.module = module
+        self.weights = weights
+        self.task = task
+        self.corpus = corpus
         shapes = {name: list(weight.shape) for name, weight in module.named_parameters()}
         self._size = sum(weight.numel() for weight in module.parameters())
         self._fingerprint = {"class": type(module).__name__, "parameters": self._size, "shapes": digest_of(shapes)}
@@ -38,7 +43,7 @@ class BuiltModel(ABC):
 
     def fingerprint(self) -> dict[str, Any]:
         """Identifies the model for a resumed run."""
-        return json.loads(json.dumps(self._fingerprint, default=str))
+        return json.loads(json.dumps(self._fingerprint, default=str))  # as a checkpoint would give it back
 
     def notices(self) -> list[str]:
         """What the user should hear before training starts."""
@@ -69,11 +74,12 @@ class BuiltModel(ABC):
     # The export calls the next three. They are no part of the public API.
 
     def _weight_format(self) -> WeightFormat:
+        """The names and shapes that the weights have in the export."""
         return WeightFormat(self._state_names)
 
-    def _adapter_base(self) -> adapter.Base:
+    def _adapter_base(self) -> adapter.AdapterBase:
         """The model that a LoRA adapter is to be loaded onto."""
-        return adapter.Base()
+        return adapter.AdapterBase()
 
     def _save_adapter_assets(self, folder: Path) -> None:  # noqa: B027
         """Writes what the loaders of an adapter look for beside it."""
@@ -82,9 +88,11 @@ class BuiltModel(ABC):
         """A transformers tokenizer that writes and pads rows as training did, or None if there is no tokenizer."""
         if self.corpus is None or self.corpus.encoding.tokenizer is None:
             return None
-        encoding, own = self.corpus.encoding, self.corpus.encoding.tokenizer
+        encoding = self.corpus.encoding
+        own = self.corpus.encoding.tokenizer
         tokenizer = copy.deepcopy(own.as_transformers())
         if encoding.kind == "answers" and not tokenizer.chat_template:
+            # Training wrote the turns in colo's plain format, so whoever prompts the export must do so too.
             start = "{{ bos_token }}" if own.prefix else ""
             tokenizer.chat_template = start + PLAIN_TEMPLATE
         if self.task.classifies and tokenizer.pad_token_id is None:
@@ -122,9 +130,10 @@ class ModelSource(ABC):
 
 
 def _micro_batch_notices(module: nn.Module) -> list[str]:
+    """Warnings of the layers whose result depends on which rows share a micro-batch."""
     notices = []
     depends = "so results depend on the mesh and on train.micro_batches."
-    if count := sum(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in module.modules()):
+    if count := sum(compat.is_batch_norm(each) for each in module.modules()):
         notices.append(f"The model has {count} batch norm layers. Their statistics are a micro-batch's, {depends}")
     config = getattr(module, "config", None)
     if getattr(config, "output_router_logits", False):

@@ -13,7 +13,7 @@ from colo.models.files import WeightFiles
 
 
 @dataclass
-class Recipe:
+class WeightRecipe:
     """The checkpoint's keys that make one weight or several, with transformers' converter where one is needed."""
 
     name: str  # of the first weight that it makes
@@ -25,7 +25,7 @@ class Recipe:
         if self.converter is None:
             only_key, _ = self.keys[0]
             return {self.name: read(only_key)}
-        converter = copy.deepcopy(self.converter)
+        converter = copy.deepcopy(self.converter)  # it collects its inputs, and other recipes share it
         for key, pattern in self.keys:
             converter.add_tensor(self.name, key, pattern, partial(read, key))
         weights = {}
@@ -45,7 +45,9 @@ class Recipe:
 
 
 class MatchedKeys(NamedTuple):
-    recipes: list[Recipe]
+    """A checkpoint's keys, sorted by what becomes of them."""
+
+    recipes: list[WeightRecipe]
     unused: list[str]  # the keys that the model has no place for
     conversions: list[Any]  # transformers' renamings and converters that some key needed
 
@@ -62,9 +64,11 @@ def match_keys(keys: Iterable[str], model: Any) -> MatchedKeys:
     for converter in converters:
         converter_of |= dict.fromkeys(converter.source_patterns, converter)
 
-    wanted, prefix = model.state_dict(), model.base_model_prefix
-    recipes: dict[str, Recipe] = {}
+    wanted = model.state_dict()
+    prefix = model.base_model_prefix
+    recipes: dict[str, WeightRecipe] = {}
     unused = []
+    # In natural order, so that expert 10 is stacked after expert 9.
     for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:
@@ -73,6 +77,7 @@ def match_keys(keys: Iterable[str], model: Any) -> MatchedKeys:
         if name not in wanted:
             unused.append(key)
             continue
-        recipe = recipes.setdefault(name, Recipe(name, converter_of.get(pattern)))
+        recipe = recipes.setdefault(name, WeightRecipe(name, converter_of.get(pattern)))
         recipe.keys.append((key, pattern))
-    return MatchedKeys(list(recipes.values()), unused, [each for each in conversions if each.was_used()])
+    used_conversions = [each for each in conversions if each.was_used()]
+    return MatchedKeys(list(recipes.values()), unused, used_conversions)

@@ -3,7 +3,8 @@
 import inspect
 import json
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,14 @@ class Custom(ModelSource):
 
 
 class _BuiltCustom(BuiltModel):
+    """A module with real weights. Its export is its `state_dict`."""
+
     def __init__(self, factory: Callable[[], nn.Module], task: Task, corpus: Corpus | None, seed: int) -> None:
-        self._factory, self._seed = factory, seed
-        self.task, self.corpus = task, corpus
+        self._factory = factory
+        self._seed = seed
+        # `_rebuild` reads these two before the base class has set them.
+        self.task = task
+        self.corpus = corpus
         module = self._rebuild()
         super().__init__(module, None, task, corpus)
         for notice in (_vocabulary_notice(module, corpus), eval_mode_notice(module)):
@@ -46,28 +52,21 @@ class _BuiltCustom(BuiltModel):
                 self._notices.append(notice)
 
     def _rebuild(self) -> nn.Module:
-        # Every rank must make the same weights, whichever generator the constructor draws from.
-        states = random.getstate(), np.random.get_state()
-        random.seed(self._seed)
-        np.random.seed(self._seed % 2**32)
-        try:
-            with seeded(self._seed):
-                module = self._factory()
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+        """Calls the factory, and checks that what it returns can be trained on this task's batches."""
+        with _all_generators_seeded(self._seed):
+            module = self._factory()
         if not isinstance(module, nn.Module):
             raise ColoError(f"model._target_ returned {type(module).__name__}. It must return a torch.nn.Module.")
         if not any(weight.requires_grad for weight in module.parameters()):
             raise ColoError(f"{type(module).__name__} has no parameter to train. Leave at least one unfrozen.")
-        if hasattr(config := getattr(module, "config", None), "use_cache") and hasattr(config, "save_pretrained"):
-            module.config.use_cache = False  # type: ignore[union-attr]
+        _turn_off_key_value_cache(module)
         if self.corpus:
             _fit_forward(module, self.task, set(self.corpus.example_batch(1)))
         set_train_mode(module)
         return module
 
     def _save_config(self, folder: Path) -> None:
+        """The module's code is its config, so only a classifier's class names are written."""
         if self.corpus and self.corpus.label_names:
             labels = {"format_version": 1, "id2label": dict(enumerate(self.corpus.label_names))}
             (folder / "labels.json").write_text(json.dumps(labels, indent=2))
@@ -80,11 +79,38 @@ class _BuiltCustom(BuiltModel):
         return sampling.generate_from_logits(module.eval(), corpus, seed)
 
 
+@contextmanager
+def _all_generators_seeded(seed: int) -> Iterator[None]:
+    """Every rank must make the same weights, whether the constructor draws from torch, NumPy or `random`."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with seeded(seed):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _turn_off_key_value_cache(module: nn.Module) -> None:
+    """A transformers model would otherwise return a cache, which training does not use and tracing cannot follow."""
+    config: Any = getattr(module, "config", None)
+    is_from_transformers = hasattr(config, "save_pretrained")
+    if is_from_transformers and hasattr(config, "use_cache"):
+        config.use_cache = False
+
+
 def _add_mask(module: nn.Module, args: Any, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    return args, {"attention_mask": torch.ones_like(batch["input_ids"]), **batch} if "input_ids" in batch else batch
+    """A forward pre-hook that gives packed rows, which have no padding, a mask of ones."""
+    if "input_ids" not in batch:
+        return args, batch
+    return args, {"attention_mask": torch.ones_like(batch["input_ids"]), **batch}
 
 
 def _drop_mask(module: nn.Module, args: Any, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A forward pre-hook for a model that takes no mask."""
     return args, {name: value for name, value in batch.items() if name != "attention_mask"}
 
 
@@ -92,12 +118,14 @@ def _fit_forward(module: nn.Module, task: Task, keys: set[str]) -> None:
     """Let one `forward` serve packed and padded rows, and refuse one that cannot take the batch."""
     signature = inspect.signature(module.forward)
     mask = signature.parameters.get("attention_mask")
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    requires_mask = mask is not None and mask.default is mask.empty
+    accepts_mask = mask is not None or any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+
     given = set(keys)
-    if mask and mask.default is mask.empty and "attention_mask" not in keys and "input_ids" in keys:
+    if requires_mask and "attention_mask" not in keys and "input_ids" in keys:
         module.register_forward_pre_hook(_add_mask, with_kwargs=True)
         given.add("attention_mask")
-    elif not mask and not takes_any and "attention_mask" in keys and isinstance(task, CausalLM):
+    elif not accepts_mask and "attention_mask" in keys and isinstance(task, CausalLM):
         # Padding is on the right, where a causal model cannot see it.
         module.register_forward_pre_hook(_drop_mask, with_kwargs=True)
         given.remove("attention_mask")
@@ -111,7 +139,7 @@ def _fit_forward(module: nn.Module, task: Task, keys: set[str]) -> None:
 
 
 def _vocabulary_notice(module: nn.Module, corpus: Corpus | None) -> str | None:
-    """Only a notice, since a model may fold its ids or look them up elsewhere."""
+    """A warning of ids that no embedding has a row for. It is no error, since a model may fold its ids."""
     rows = max((each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding)), default=0)
     if corpus is None or not 0 < rows <= corpus.largest_id:
         return None

@@ -37,11 +37,13 @@ _MAX_HEADER_BYTES = 10**8
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _StoredTensor:
+    """Where one tensor lies, and what it is."""
+
     path: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
-    offset: int | None = None
+    offset: int | None = None  # of its first byte in a safetensors file; None in a PyTorch file
 
 
 def find_weight_files(folder: Path) -> list[Path]:
@@ -51,9 +53,11 @@ def find_weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             try:
-                return [folder / shard for shard in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+                shards = set(json.loads(index.read_text())["weight_map"].values())
             except (ValueError, KeyError) as error:
                 raise _damaged(index, error) from None
+            return [folder / shard for shard in sorted(shards)]
+    # Weights in another format must not pass for no weights, or the run would start at random.
     for path in sorted(folder.iterdir()):
         if path.suffix in _WEIGHT_SUFFIXES and path.name != "training_args.bin":
             raise ColoError(
@@ -64,22 +68,29 @@ def find_weight_files(folder: Path) -> list[Path]:
 
 
 def _damaged(path: Path, reason: object) -> ColoError:
+    """The error for an unreadable file. A clone without Git LFS has small text files in place of the weights."""
     return ColoError(
         f"{path} is missing or damaged ({str(reason)[:200]}). Fetch it again; in a git clone, run `git lfs pull`."
     )
 
 
 class WeightFiles:
+    """The tensors of a checkpoint, by key. Making it reads only the files' headers."""
+
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
-        self.entries: dict[str, _Entry] = {}
+        self.entries: dict[str, _StoredTensor] = {}
         for path in paths:
             try:
-                self.entries |= _index_safetensors(path) if path.suffix == ".safetensors" else _index_pickle(path)
+                if path.suffix == ".safetensors":
+                    self.entries |= _index_safetensors(path)
+                else:
+                    self.entries |= _index_pickle(path)
             except (OSError, ValueError, KeyError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 raise _damaged(path, error) from None
 
     def describe(self, key: str) -> Tensor:
+        """A meta tensor of the stored shape."""
         return torch.empty(self.entries[key].shape, device="meta")
 
     def read(self, key: str, box: Box | None = None) -> Tensor:
@@ -91,20 +102,7 @@ class WeightFiles:
         if entry.offset is None:
             slices = tuple(slice(indices.start, indices.stop) for indices in box)
             return _load_pickle(entry.path)[key][slices].to(dtype, copy=True)
-        tensor = torch.empty([len(indices) for indices in box], dtype=entry.dtype)
-        if not tensor.numel():
-            return tensor.to(dtype)
-        # safetensors' own reader maps the whole file, which counts against a rank's RSS and its memory limit.
-        unfilled = tensor.view(-1).view(torch.uint8).numpy().data
-        with io.FileIO(entry.path) as stream:  # unbuffered: a buffer would take in other ranks' columns
-            for start, length in _runs(entry.shape, box):
-                stream.seek(entry.offset + start * entry.dtype.itemsize)
-                run, unfilled = unfilled[: length * entry.dtype.itemsize], unfilled[length * entry.dtype.itemsize :]
-                while run.nbytes:
-                    if not (count := stream.readinto(run)):
-                        raise _damaged(entry.path, f"it ends inside {key}")
-                    run = run[count:]
-        return tensor.to(dtype)
+        return _read_from_safetensors(key, entry, box).to(dtype)
 
     def digest(self) -> str:
         """Tells checkpoints apart by samples from all over their files, without reading them through."""
@@ -118,12 +116,36 @@ class WeightFiles:
         return digest.hexdigest()
 
 
+def _read_from_safetensors(key: str, entry: _StoredTensor, box: Box) -> Tensor:
+    """Reads the box's bytes and no others, straight into a new tensor.
+
+    safetensors' own reader maps the whole file, which counts against a rank's RSS and its memory limit.
+    """
+    assert entry.offset is not None
+    tensor = torch.empty([len(indices) for indices in box], dtype=entry.dtype)
+    if not tensor.numel():
+        return tensor
+    target = tensor.view(-1).view(torch.uint8).numpy().data
+    filled = 0
+    with io.FileIO(entry.path) as stream:  # unbuffered: a buffer would take in other ranks' columns
+        for start, length in _runs(entry.shape, box):
+            stream.seek(entry.offset + start * entry.dtype.itemsize)
+            end = filled + length * entry.dtype.itemsize
+            while filled < end:  # one call reads 2 GiB at most
+                count = stream.readinto(target[filled:end])
+                if not count:
+                    raise _damaged(entry.path, f"it ends inside {key}")
+                filled += count
+    return tensor
+
+
 def _runs(shape: tuple[int, ...], box: Box) -> Iterator[tuple[int, int]]:
     """The start and length, in elements, of each unbroken stretch that a box takes up in a row-major tensor."""
     cut_dims = [dim for dim, size in enumerate(shape) if len(box[dim]) < size]
     if not cut_dims:
         yield 0, math.prod(shape)
         return
+    # The dims after the last cut one are whole, so a stretch spans them. Each index of the earlier dims starts one.
     last = cut_dims[-1]
     strides = [math.prod(shape[dim + 1 :]) for dim in range(last + 1)]
     for corner in itertools.product(*box[:last], [box[last].start]):
@@ -131,7 +153,8 @@ def _runs(shape: tuple[int, ...], box: Box) -> Iterator[tuple[int, int]]:
         yield start, len(box[last]) * strides[last]
 
 
-def _index_safetensors(path: Path) -> dict[str, _Entry]:
+def _index_safetensors(path: Path) -> dict[str, _StoredTensor]:
+    """The file is 8 bytes for the header's length, the JSON header, and then the tensors' bytes."""
     size = path.stat().st_size
     with path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
@@ -143,18 +166,21 @@ def _index_safetensors(path: Path) -> dict[str, _Entry]:
     for key, info in header.items():
         if info["dtype"] not in SAFETENSORS_DTYPES:
             raise ColoError(f"{path} holds {key} as {info['dtype']}, which is quantized. Use an unquantized model.")
-        dtype, (start, stop) = SAFETENSORS_DTYPES[info["dtype"]], info["data_offsets"]
+        dtype = SAFETENSORS_DTYPES[info["dtype"]]
+        start, stop = info["data_offsets"]
         if 8 + length + stop > size or stop - start != math.prod(info["shape"]) * dtype.itemsize:
             raise ValueError(f"{key} does not fit in its {size:,} bytes")
-        entries[key] = _Entry(path, tuple(info["shape"]), dtype, 8 + length + start)
+        entries[key] = _StoredTensor(path, tuple(info["shape"]), dtype, 8 + length + start)
     return entries
 
 
 def _load_pickle(path: Path) -> dict[str, Tensor]:
+    """Maps the file where its format allows, so that only the tensors that are touched are read."""
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
-def _index_pickle(path: Path) -> dict[str, _Entry]:
+def _index_pickle(path: Path) -> dict[str, _StoredTensor]:
+    """The tensors of a `torch.save` file. It has no header, so it is loaded to see what it holds."""
     tensors = _load_pickle(path)
     if not zipfile.is_zipfile(path):
         logger.warning(
@@ -162,8 +188,8 @@ def _index_pickle(path: Path) -> dict[str, _Entry]:
             "Load it and call save_pretrained once to make that quick.",
             path,
         )
-    return {
-        key: _Entry(path, tuple(tensor.shape), tensor.dtype)
-        for key, tensor in tensors.items()
-        if isinstance(tensor, Tensor)
-    }
+    entries = {}
+    for key, tensor in tensors.items():
+        if isinstance(tensor, Tensor):
+            entries[key] = _StoredTensor(path, tuple(tensor.shape), tensor.dtype)
+    return entries

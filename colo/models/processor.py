@@ -15,7 +15,10 @@ _OLD_TEMPLATE = "chat_template.json"  # a processor's own chat template, which i
 
 
 def copy_processor(source: Path, export: Path) -> None:
-    """Call it once the tokenizer is saved. The files are copied, since loading a processor may need torchvision."""
+    """Copies the processor's files, if `source` has any. Call it once the tokenizer is saved.
+
+    The processor is not loaded and saved again, since loading it may need torchvision.
+    """
     configs = [source / name for name in _CONFIGS if (source / name).is_file()]
     if not configs:
         return
@@ -31,6 +34,7 @@ def copy_processor(source: Path, export: Path) -> None:
 
 
 def _tokenizer_template(folder: Path) -> Any:
+    """The chat template of the tokenizer in `folder`, from either of the two places where it may be."""
     if (folder / "chat_template.jinja").is_file():
         return (folder / "chat_template.jinja").read_text(encoding="utf-8")
     if (folder / "tokenizer_config.json").is_file():

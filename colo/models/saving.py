@@ -66,6 +66,7 @@ class PretrainedFormat(WeightFormat):
     def __init__(self, model: Any, conversions: list[Any] | None) -> None:
         self._model = model
         model._weight_conversions = conversions  # where from_pretrained leaves them for save_pretrained
+        # Meta tensors by name, in each of the two forms.
         self._in_memory = _tensors_to_save(model)
         self._stored = self._revert_on_meta(self._in_memory)
         if not self._loads_again(self._stored):
@@ -73,7 +74,8 @@ class PretrainedFormat(WeightFormat):
                 "transformers cannot turn this model's weights back into their stored form, so the export has them "
                 "under their names in memory. Other programs may not find them all."
             )
-            model._weight_conversions, self._stored = [], self._in_memory
+            model._weight_conversions = []
+            self._stored = self._in_memory
         super().__init__(list(self._stored))
 
     def convert(self, tensors: NamedTensors, aliases: Mapping[str, str]) -> NamedTensors:
@@ -85,7 +87,8 @@ class PretrainedFormat(WeightFormat):
                 held[name] = tensor
             del tensor
             if held and self._is_complete(held):
-                stored, held = self._revert(held), {}
+                stored = self._revert(held)
+                held = {}
                 for key in list(stored):
                     missing.discard(key)
                     yield key, stored.pop(key)
@@ -93,12 +96,15 @@ class PretrainedFormat(WeightFormat):
             raise RuntimeError(f"The export would lack {len(missing)} weights, such as {min(missing)}.")
 
     def stays_fp32(self, name: str, dtype: torch.dtype) -> bool:
+        """By the lists that `from_pretrained` follows: one for both 16-bit types, and one for fp16 alone."""
         patterns = list(self._model._keep_in_fp32_modules_strict or ())
         if dtype == torch.float16:
             patterns += self._model._keep_in_fp32_modules or ()
         return any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
 
     def record_dtype(self, folder: Path, dtype: torch.dtype) -> None:
+        """Edits config.json, from which `from_pretrained` takes its default dtype."""
+
         def with_dtype(section: dict[str, Any]) -> dict[str, Any]:
             if "dtype" in section:
                 section["dtype"] = str(dtype).removeprefix("torch.")
@@ -109,6 +115,7 @@ class PretrainedFormat(WeightFormat):
         path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
     def _revert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """These tensors in their stored form."""
         from transformers.core_model_loading import revert_weight_conversion
 
         return dict(revert_weight_conversion(self._model, tensors))
@@ -121,7 +128,10 @@ class PretrainedFormat(WeightFormat):
             return {}
 
     def _is_complete(self, held: Mapping[str, Tensor]) -> bool:
-        """A conversion that lacks one of its inputs fails, or gives another name or shape than the whole model does."""
+        """Whether these tensors make whole stored ones.
+
+        A conversion that lacks one of its inputs fails, or gives another name or shape than the whole model does.
+        """
         made = self._revert_on_meta(held)
         for key, tensor in made.items():
             if key not in self._stored or tensor.shape != self._stored[key].shape:
@@ -136,7 +146,10 @@ class PretrainedFormat(WeightFormat):
                 loaded |= recipe.run(stored.__getitem__, self._model)
         except _CONVERSION_ERRORS:
             return False
-        return all(name in loaded and loaded[name].shape == each.shape for name, each in self._in_memory.items())
+        for name, tensor in self._in_memory.items():
+            if name not in loaded or loaded[name].shape != tensor.shape:
+                return False
+        return True
 
 
 def _tensors_to_save(model: Any) -> dict[str, Tensor]:

@@ -1,7 +1,11 @@
-"""Hugging Face models with their parameters on meta, and the initial value of any one parameter."""
+"""Hugging Face models with their parameters on meta, and the initial value of any one parameter.
+
+A tensor on the meta device has a shape and no memory, so a model of any size can be built and planned for. Its values
+come later, one parameter at a time, and each depends only on the seed and its name. That is why every layout starts
+from the same weights.
+"""
 
 import copy
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,16 +17,17 @@ from torch import Tensor, nn
 
 from colo.models.modes import set_train_mode
 
-# transformers' initialisers pass over a tensor with this attribute.
+# transformers' initialisers pass over a tensor with this attribute. That is their protocol, and colo never reads it.
 _DONE = "_is_hf_initialized"
 
 
 @contextmanager
 def seeded(seed: int, name: str | None = None) -> Iterator[None]:
+    """Seeds torch's CPU generator for a while. Each `name` has a stream of its own."""
+    if name is not None:
+        seed = xxhash.xxh3_64_intdigest(f"{seed}/{name}".encode())
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(
-            seed if name is None else xxhash.xxh3_64_intdigest(f"{seed}/{name}".encode())
-        )
+        torch.default_generator.manual_seed(seed)
         yield
 
 
@@ -42,9 +47,17 @@ class Blueprint:
 
     def build(self) -> Any:
         """The model with its parameters on meta and its buffers real."""
-        return self._build("buffers")[0]
+        model, _ = self.build_with_order()
+        return model
 
-    def _build(self, stream: str, real: int | None = None) -> tuple[Any, list[nn.Parameter]]:
+    def build_with_order(self, stream: str = "buffers", real: int | None = None) -> tuple[Any, list[nn.Parameter]]:
+        """The model, and its parameters in the order in which its constructors made them.
+
+        Each parameter moves to meta as it is registered, apart from number `real`. `torch.device("meta")` would move
+        the buffers too, and lose the values that no checkpoint holds, such as rotary frequencies.
+        """
+        from transformers.initialization import guard_torch_init_functions
+
         made: list[nn.Parameter] = []
         known: set[int] = set()
 
@@ -57,8 +70,6 @@ class Blueprint:
                 setattr(parameter, _DONE, True)
             made.append(parameter)
             known.add(id(parameter))
-
-        from transformers.initialization import guard_torch_init_functions
 
         hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
         try:
@@ -77,6 +88,7 @@ class Blueprint:
 
 
 def untie(model: Any, name: str) -> None:
+    """Gives `name` a parameter of its own on meta, in place of the one that it shares."""
     owner, _, leaf = name.rpartition(".")
     setattr(model.get_submodule(owner), leaf, _meta_like(model.get_parameter(name)))
     model.all_tied_weights_keys.pop(name, None)
@@ -96,31 +108,45 @@ class Initializer:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
-        self.model, self._made = blueprint._build("buffers")
+        self.model, self._made = blueprint.build_with_order()
         for parameter in self._made:
             setattr(parameter, _DONE, True)
 
     def __call__(self, name: str) -> Tensor:
+        name = self.model.all_tied_weights_keys.get(name, name)
+        value = self._by_the_models_rules(name)
+        if value.sum().isnan():
+            return self._by_its_constructor(name)
+        return value
+
+    def _by_the_models_rules(self, name: str) -> Tensor:
+        """Runs `_init_weights` with this one parameter real. It stays NaN if no rule covers it."""
         from transformers import PreTrainedModel
         from transformers.initialization import guard_torch_init_functions
 
-        name = self.model.all_tied_weights_keys.get(name, name)
+        # Each module from the root down to the parameter's owner, with the nearest transformers model at or above it.
         *path, leaf = name.split(".")
-        chain = list(itertools.accumulate(path, getattr, initial=self.model))
-        placeholder = getattr(chain[-1], leaf)
-        value = nn.Parameter(torch.full(placeholder.shape, torch.nan), requires_grad=False)
-        setattr(chain[-1], leaf, value)
+        owner = nearest_model = self.model
+        chain = [(owner, nearest_model)]
+        for child in path:
+            owner = getattr(owner, child)
+            if isinstance(owner, PreTrainedModel):
+                nearest_model = owner
+            chain.append((owner, nearest_model))
+
+        placeholder = getattr(owner, leaf)
+        setattr(owner, leaf, nn.Parameter(torch.full(placeholder.shape, torch.nan), requires_grad=False))
         try:
-            # As transformers does: children before parents, each by the rules of the nearest model above it.
             with seeded(self.blueprint.seed, name), torch.no_grad(), guard_torch_init_functions():
-                for depth in reversed(range(len(chain))):
-                    ruler = next(each for each in chain[depth::-1] if isinstance(each, PreTrainedModel))
-                    ruler._init_weights(chain[depth])
-            result = getattr(chain[-1], leaf).detach()
+                for module, model in reversed(chain):  # children before parents, as transformers does
+                    model._init_weights(module)
+            return getattr(owner, leaf).detach()
         finally:
-            setattr(chain[-1], leaf, placeholder)
-        if result.sum().isnan():
-            # No rule covers it, so its constructor's value stands: build again with this one parameter real.
-            index = next(i for i, parameter in enumerate(self._made) if parameter is placeholder)
-            return self.blueprint._build(name, real=index)[0].get_parameter(name).detach()
-        return result
+            setattr(owner, leaf, placeholder)
+
+    def _by_its_constructor(self, name: str) -> Tensor:
+        """Builds the model again with this one parameter real, and takes the value that it is made with."""
+        placeholder = self.model.get_parameter(name)
+        number = next(index for index, parameter in enumerate(self._made) if parameter is placeholder)
+        model, _ = self.blueprint.build_with_order(stream=name, real=number)
+        return model.get_parameter(name).detach()

@@ -6,11 +6,13 @@ from typing import Any
 from colo.data import Corpus
 from colo.errors import ColoError
 from colo.models.built import BuiltModel, ModelSource
-from colo.models.transformer import BuiltTransformer, Origin
-from colo.tasks import Task
+from colo.models.transformer import BuiltTransformer, ModelOrigin
+from colo.tasks import ImageClassification, Task
 from colo.tasks.base import ModelLimits
 
-_IMAGE_SIDE, _PATCHES_A_SIDE = 32, 8
+_IMAGE_SIDE = 32
+_PATCHES_A_SIDE = 8
+_LEAST_POSITIONS = 2048
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Tiny(ModelSource):
 
     def __post_init__(self) -> None:
         for key in ("hidden_size", "layers", "heads", "kv_heads", "intermediate_size", "vocab_size"):
-            if (value := getattr(self, key)) is not None and value < 1:
+            value = getattr(self, key)
+            if value is not None and value < 1:
                 raise ColoError(f"model.{key}={value} is not a size. Use 1 or more.")
         if self.hidden_size % (2 * self.heads):
             raise ColoError(
@@ -44,37 +47,23 @@ class Tiny(ModelSource):
         return ModelLimits(vocab_size=self.vocab_size, image_size=(_IMAGE_SIDE, _IMAGE_SIDE))
 
     def build(self, task: Task, corpus: Corpus | None, seed: int) -> BuiltModel:
-        return BuiltTransformer(self._config(task, corpus), task, corpus, seed, Origin())
+        return BuiltTransformer(self._config(task, corpus), task, corpus, seed, ModelOrigin())
 
     def _config(self, task: Task, corpus: Corpus | None) -> Any:
+        """The transformers config of the family that suits the task."""
         import transformers
 
-        inner = self.intermediate_size or 3 * self.hidden_size
-        sizes: dict[str, Any] = {
-            "hidden_size": self.hidden_size,
-            "num_hidden_layers": self.layers,
-            "num_attention_heads": self.heads,
-            "intermediate_size": inner,
-        }
-        dropouts: dict[str, Any] = {"hidden_dropout_prob": self.dropout, "attention_probs_dropout_prob": self.dropout}
         if task.name == "image_classification":
-            image = corpus.encoding.image if corpus else None
-            side = image.shape[1] if image else getattr(task, "image_size", None) or _IMAGE_SIDE
+            side = _image_side(task, corpus)
             patch = max(1, side // _PATCHES_A_SIDE)
-            return transformers.ViTConfig(**sizes, **dropouts, image_size=side, patch_size=patch)
+            return transformers.ViTConfig(**self._sizes(), **self._encoder_dropout(), image_size=side, patch_size=patch)
 
-        tokenizer = corpus.encoding.tokenizer if corpus else None
-        needed = max(tokenizer.vocab_size if tokenizer else 256, corpus.largest_id + 1 if corpus else 0)
-        vocabulary: dict[str, Any] = {
-            "vocab_size": self.vocab_size or needed,
-            "tie_word_embeddings": self.tie_embeddings,
-            "bos_token_id": None,
-            "eos_token_id": tokenizer.eos_id if tokenizer else None,
-            "pad_token_id": None,
-        }
-        positions = max(corpus.seq_len if corpus else 0, 2048)
+        vocabulary = self._vocabulary(corpus)
+        positions = max(corpus.seq_len if corpus else 0, _LEAST_POSITIONS)
         if task.name == "masked_lm":
-            return transformers.BertConfig(**sizes, **dropouts, **vocabulary, max_position_embeddings=positions)
+            return transformers.BertConfig(
+                **self._sizes(), **self._encoder_dropout(), **vocabulary, max_position_embeddings=positions
+            )
         if task.name == "seq2seq":
             if not self.tie_embeddings:
                 raise ColoError("transformers always ties a T5's embeddings. Leave model.tie_embeddings=true.")
@@ -82,15 +71,53 @@ class Tiny(ModelSource):
                 **vocabulary,
                 d_model=self.hidden_size,
                 d_kv=self.hidden_size // self.heads,
-                d_ff=inner,
+                d_ff=self._sizes()["intermediate_size"],
                 num_layers=self.layers,
                 num_heads=self.heads,
                 dropout_rate=self.dropout,
             )
         return transformers.LlamaConfig(
-            **sizes,
+            **self._sizes(),
             **vocabulary,
             num_key_value_heads=self.kv_heads or self.heads,
             max_position_embeddings=positions,
             attention_dropout=self.dropout,
         )
+
+    def _sizes(self) -> dict[str, Any]:
+        """Under the names that Llama, BERT and ViT share."""
+        return {
+            "hidden_size": self.hidden_size,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "intermediate_size": self.intermediate_size or 3 * self.hidden_size,
+        }
+
+    def _encoder_dropout(self) -> dict[str, Any]:
+        return {"hidden_dropout_prob": self.dropout, "attention_probs_dropout_prob": self.dropout}
+
+    def _vocabulary(self, corpus: Corpus | None) -> dict[str, Any]:
+        """The settings that follow the tokenizer. Without one, there is room for bytes and for the data's ids."""
+        size = 256
+        eos_id = None
+        if corpus is not None:
+            if tokenizer := corpus.encoding.tokenizer:
+                size = tokenizer.vocab_size
+                eos_id = tokenizer.eos_id
+            size = max(size, corpus.largest_id + 1)
+        return {
+            "vocab_size": self.vocab_size or size,
+            "tie_word_embeddings": self.tie_embeddings,
+            "bos_token_id": None,
+            "eos_token_id": eos_id,
+            "pad_token_id": None,
+        }
+
+
+def _image_side(task: Task, corpus: Corpus | None) -> int:
+    """The height of the images in pixels: as they are encoded, or as they would be when planning without data."""
+    if corpus and corpus.encoding.image:
+        return corpus.encoding.image.shape[1]
+    if isinstance(task, ImageClassification) and task.image_size:
+        return task.image_size
+    return _IMAGE_SIDE

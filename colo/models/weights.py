@@ -1,4 +1,8 @@
-"""The starting value of each weight of a Hugging Face model: what `from_pretrained` would give, one at a time."""
+"""The starting value of each weight of a Hugging Face model: what `from_pretrained` would give, one at a time.
+
+Making `StartingWeights` reads only headers and buffers. It works out, for each weight, which keys of the checkpoint
+make it and how. The engine then asks for one weight or one shard at a time, so no rank ever holds the whole model.
+"""
 
 import math
 import re
@@ -13,7 +17,7 @@ from torch import Tensor
 
 from colo.errors import ColoError
 from colo.models.boxes import ReadBox
-from colo.models.conversions import Recipe, match_keys
+from colo.models.conversions import WeightRecipe, match_keys
 from colo.models.files import WeightFiles
 from colo.models.skeleton import Blueprint, Initializer, persistent_buffers, untie
 from colo.tensor.shard import WeightSource, boxes_of
@@ -38,16 +42,16 @@ class PretrainedFiles:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _FromCheckpoint:
     """How one of the model's weights is made from the checkpoint."""
 
-    recipe: Recipe
+    recipe: WeightRecipe
     shape: tuple[int, ...]  # in the model
     read_box: ReadBox | None  # None if it can only be made whole
     grown_dim: int | None = None  # the vocabulary's dim, if the model has more tokens than the checkpoint
 
 
-class Weights(WeightSource):
+class StartingWeights(WeightSource):
     """`weights(name)` is a whole fp32 tensor: read from the checkpoint if that has it, and otherwise initialised.
 
     Making it loads `model`'s buffers, and unties any weights that the checkpoint holds with different values.
@@ -58,14 +62,15 @@ class Weights(WeightSource):
         self.notices: list[str] = []
         self.conversions: list[Any] | None = None  # those of transformers that the checkpoint's keys needed
         self.new_names: list[str] = []  # the parameters that a checkpoint lacks, in whole or in part
-        self._blueprint, self._pretrained = blueprint, pretrained
-        self._stored: dict[str, _Stored] = {}
+        self._blueprint = blueprint
+        self._pretrained = pretrained
+        self._stored: dict[str, _FromCheckpoint] = {}
         if pretrained is not None:
             resized, unused = self._match(model, pretrained, new_head)
             self._untie(model, pretrained.known_ties)
             self._load_buffers(model)
             self._report(model, resized, unused)
-        self._names = _tied_names(model)
+        self._names = _tied_names(model)  # after untying
         self._buffers = {name: buffer.clone() for name, buffer in persistent_buffers(model).items()}
 
     def __call__(self, name: str) -> Tensor:
@@ -106,6 +111,7 @@ class Weights(WeightSource):
         return None
 
     def _read(self, name: str) -> Tensor:
+        """The whole of a weight that the checkpoint has, converted and grown as need be."""
         assert self._pretrained is not None
         stored = self._stored[name]
         model = self._initializer.model if stored.recipe.converter else None
@@ -117,7 +123,8 @@ class Weights(WeightSource):
     def _match(self, model: Any, pretrained: PretrainedFiles, new_head: bool) -> tuple[list[str], list[str]]:
         """Finds how each weight is made. Returns the names of the heads to make anew, and the unused keys."""
         recipes, unused, self.conversions = match_keys(pretrained.files.entries, model)
-        wanted, in_body = model.state_dict(), _body_names(model)
+        wanted = model.state_dict()
+        in_body = _body_names(model)
         resized = []
         for recipe in recipes:
             try:
@@ -130,11 +137,11 @@ class Weights(WeightSource):
                     continue
                 shape = tuple(wanted[name].shape)
                 if tensor.shape == shape:
-                    self._stored[name] = _Stored(recipe, shape, tracer.reader(tensor))
+                    self._stored[name] = _FromCheckpoint(recipe, shape, tracer.reader(tensor))
                 elif new_head and name not in in_body:
                     resized.append(name)
                 elif (dim := _grown_dim(tensor.shape, shape, pretrained.vocab_size, model.config)) is not None:
-                    self._stored[name] = _Stored(recipe, shape, None, dim)
+                    self._stored[name] = _FromCheckpoint(recipe, shape, None, dim)
                 else:
                     raise ColoError(
                         f"{name} is {list(tensor.shape)} in the checkpoint in {pretrained.folder}, but the config "
@@ -148,6 +155,7 @@ class Weights(WeightSource):
         return resized, unused
 
     def _untie(self, model: Any, known_ties: dict[tuple[str, str], bool]) -> None:
+        """Unties the weights that the config ties but the checkpoint holds with different values."""
         for target, origin in list(model.all_tied_weights_keys.items()):
             if target not in self._stored or origin not in self._stored:
                 continue
@@ -173,12 +181,14 @@ class Weights(WeightSource):
 
     @torch.no_grad()
     def _load_buffers(self, model: Any) -> None:
+        """Buffers are real from the start, so they are filled in here and not on request."""
         for name, buffer in persistent_buffers(model).items():
             if name in self._stored:
                 buffer.copy_(self._read(name))
 
     def _report(self, model: Any, resized: list[str], unused: list[str]) -> None:
         """Tells the user of every way in which the model does not start as the checkpoint."""
+        # Each parameter and buffer once, under its first name, with all its names.
         all_names = {names[0]: names for names in _tied_names(model).values()}
         all_names |= {name: [name] for name in persistent_buffers(model)}
         missing, grown = [], []
@@ -200,7 +210,10 @@ class Weights(WeightSource):
                 f"the others: {_some(grown)}. Under reparam=lora they learn only if reparam.heads names their modules."
             )
         harmless = [*(model._keys_to_ignore_on_load_unexpected or ()), *_ALWAYS_IGNORED]
-        surprising = [key for key in unused if not any(re.search(pattern, key) for pattern in harmless)]
+        surprising = []
+        for key in unused:
+            if not any(re.search(pattern, key) for pattern in harmless):
+                surprising.append(key)
         if surprising:
             self.notices.append(f"In the checkpoint, but not used by {type(model).__name__}: {_some(surprising)}.")
 
@@ -211,8 +224,11 @@ def _grown_dim(stored: tuple[int, ...], wanted: tuple[int, ...], stored_tokens: 
         return None
     tokens = config.get_text_config().vocab_size
     differing = [dim for dim in range(len(wanted)) if stored[dim] != wanted[dim]]
-    if len(differing) == 1 and stored[differing[0]] == stored_tokens < tokens == wanted[differing[0]]:
-        return differing[0]
+    if len(differing) != 1 or tokens <= stored_tokens:
+        return None
+    (dim,) = differing
+    if stored[dim] == stored_tokens and wanted[dim] == tokens:
+        return dim
     return None
 
 
@@ -227,6 +243,7 @@ def _grow(tensor: Tensor, dim: int, size: int) -> Tensor:
 
 
 def _some(names: Iterable[str]) -> str:
+    """The first few names, for a message."""
     names = list(names)
     if len(names) <= 6:
         return ", ".join(names)

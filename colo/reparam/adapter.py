@@ -1,4 +1,8 @@
-"""Writing LoRA's factors in PEFT's format."""
+"""Writing LoRA's factors in PEFT's format.
+
+colo adds the update to a weight, and PEFT adds it to a layer's output. So each weight's factors are given to every
+layer that holds it, in the shapes of that kind of layer.
+"""
 
 import json
 import re
@@ -10,17 +14,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
-from colo.reparam.weights import CONVOLUTIONS, Weight, find_weights, is_conv1d, join
+from colo import compat
+from colo.reparam.weights import CONVOLUTIONS, OwnedWeight, find_weights, is_conv1d, join
 
-_PREFIX = "base_model.model"
+_PREFIX = "base_model.model"  # where a PeftModel keeps the model that it wraps
 _PEFT_HEADS = ("classifier", "score")  # PEFT expects a sequence classifier's adapter to hold these modules whole
 
 
 @dataclass(frozen=True)
-class Base:
+class AdapterBase:
     """The model that an adapter is loaded onto."""
 
     name: str | None = None  # a hub id or a folder
@@ -30,26 +34,27 @@ class Base:
     adapter must hold them."""
 
 
-class Update(NamedTuple):
+class LowRankUpdate(NamedTuple):
     """What is added to one weight: (alpha / rank) * b @ a, transposed if its first owner is a Conv1D."""
 
-    weight: Weight
+    weight: OwnedWeight
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
     alpha: float
 
 
-def can_express(weight: Weight) -> bool:
+def can_express(weight: OwnedWeight) -> bool:
     """Whether PEFT, which wraps a layer's forward, can add the same update wherever this weight is used."""
     return all(attribute == "weight" and _is_adaptable(module) for _, module, attribute in weight.owners)
 
 
-def whole_tensors(model: nn.Module, whole_modules: Sequence[str], base: Base) -> dict[str, str]:
+def whole_tensors(model: nn.Module, whole_modules: Sequence[str], base: AdapterBase) -> dict[str, str]:
     """What the adapter holds besides the factors. Each key in its file maps to the tensor's name in the engine.
 
     The two differ for a tied weight, which the engine has under its first name only, and for an adapted one.
     """
-    names, first_names = {}, {}
+    names = {}
+    first_names = {}  # of each weight, by all its names
     for weight in find_weights(model):
         for owner in weight.owners:
             first_names[owner.name] = weight.name
@@ -58,6 +63,7 @@ def whole_tensors(model: nn.Module, whole_modules: Sequence[str], base: Base) ->
             if isinstance(weight.value, nn.Parameter):
                 names[owner.name] = weight.name
             else:
+                # PEFT keeps a layer that it adapts as `base_layer` of its own wrapper.
                 names[join(owner.path, "base_layer", owner.attribute)] = f"{weight.name}.base"
     for path in whole_modules:
         for key in model.get_submodule(path).state_dict():
@@ -69,10 +75,10 @@ def whole_tensors(model: nn.Module, whole_modules: Sequence[str], base: Base) ->
 def write(
     folder: Path,
     model: nn.Module,
-    updates: Sequence[Update],
+    updates: Sequence[LowRankUpdate],
     whole_modules: Sequence[str],
     tensors: Mapping[str, Tensor],
-    base: Base,
+    base: AdapterBase,
 ) -> None:
     """Writes adapter_model.safetensors and adapter_config.json. `tensors` has those that `whole_tensors` names."""
     import safetensors.torch
@@ -103,17 +109,17 @@ def write(
 
 
 def _is_adaptable(module: nn.Module) -> bool:
+    """Whether PEFT has a LoRA wrapper for this kind of layer that computes the same update."""
     if isinstance(module, CONVOLUTIONS):
         return module.groups == 1
-    # This is nn.MultiheadAttention's output projection, whose forward is never called.
-    if isinstance(module, NonDynamicallyQuantizableLinear):
-        return False
+    if compat.is_attention_output_projection(module):
+        return False  # its forward is never called
     return isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
 
 
-def _factors(module: nn.Module, update: Update) -> dict[str, Tensor]:
+def _factors(module: nn.Module, update: LowRankUpdate) -> dict[str, Tensor]:
     """The factors under PEFT's names and in its shapes, which depend on the kind of layer."""
-    # The stored weight changes by left @ right.
+    # The stored weight [rows, columns] changes by left [rows, rank] @ right [rank, columns].
     left, right = update.b, update.a
     if is_conv1d(update.weight.owners[0].module):
         left, right = update.a.t(), update.b.t()
@@ -123,12 +129,13 @@ def _factors(module: nn.Module, update: Update) -> dict[str, Tensor]:
     if is_conv1d(module):
         return {"lora_A.weight": left.t(), "lora_B.weight": right.t()}
     if isinstance(module, CONVOLUTIONS):
+        # Two convolutions: [rank, inputs, *kernel], and then [outputs, rank, 1, ...].
         right = right.reshape(-1, module.in_channels, *module.kernel_size)
         left = left.reshape(*left.shape, *[1] * len(module.kernel_size))
     return {"lora_A.weight": right, "lora_B.weight": left}
 
 
-def _lora_settings(modules: Mapping[str, nn.Module], layers: Mapping[str, Update]) -> dict[str, Any]:
+def _lora_settings(modules: Mapping[str, nn.Module], layers: Mapping[str, LowRankUpdate]) -> dict[str, Any]:
     """PEFT has one rank and one alpha, and a pattern for each layer that differs."""
     usual = Counter((len(update.a), update.alpha) for update in layers.values())
     (rank, alpha), _ = usual.most_common(1)[0]
@@ -165,6 +172,7 @@ def _loader_settings(model: Any, whole_modules: Sequence[str]) -> dict[str, Any]
         return {}
     model_class: Any = parametrize.type_before_parametrizations(model)
     if model_class.__name__.startswith("FSDP"):
+        # FSDP2 moves a module to a subclass of its own making, which no other program could import.
         model_class = model_class.__bases__[-1]
 
     if model.can_generate():

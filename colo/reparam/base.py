@@ -1,4 +1,8 @@
-"""The base class of reparameterizations: applying one to a model, and removing it."""
+"""The base class of reparameterizations: applying one to a model, and removing it.
+
+Applying one finds the targeted weights, makes a `Parts` module for each, and turns the weight's attribute into a
+property that calls that module. A tied weight gets one `Parts`, which all its owners share, so it stays tied.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -11,7 +15,7 @@ from torch import Tensor, nn
 from colo.errors import ColoError
 from colo.reparam import owners
 from colo.reparam.derived import Parts
-from colo.reparam.weights import Owner, Weight, as_targets, find_weights, reach, select, why_not_a_matrix
+from colo.reparam.weights import OwnedWeight, Owner, as_targets, find_weights, reach, select, why_not_a_matrix
 
 # On a module: which of its parameters a reparameterization froze. A mark on the parameter would not survive deepcopy.
 _FROZEN = "_frozen_by_reparameterization"
@@ -28,6 +32,7 @@ class Reparameterization(ABC):
     """The parts that are state and not parameters. `advance` updates them."""
 
     _freezes_the_rest: ClassVar[bool] = False
+    """Whether the weights that are neither derived nor spared stop training, as under LoRA."""
 
     def __init__(self, targets: str | Iterable[str] | None = None) -> None:
         self.targets = as_targets(targets, "reparam.targets")
@@ -48,44 +53,58 @@ class Reparameterization(ABC):
 
     def apply(self, model: nn.Module, seed: int = 0) -> list[str]:
         """Derive the targeted weights of `model`, in place, and return their names. An error leaves it unchanged."""
-        name = type(self).__name__
         weights = find_weights(model)
         spared = self._spared(model, weights)
-        chosen = select(weights, self.targets, spared, self._reason_to_skip, name)
-        made = []
-        for weight in chosen:
-            if not isinstance(weight.value, nn.Parameter) or _why_taken(weight):
-                raise ColoError(
-                    f"{name} cannot derive '{weight.name}', which {_why_taken(weight)}. "
-                    "Remove that one first, or leave this weight out of targets."
-                )
-            made.append(Parts(copy.copy(self)._fitted_to(weight), weight.name, weight.value, seed))
-            made[-1]._was_trainable = _is_trainable(weight)
+        chosen = select(weights, self.targets, spared, self._reason_to_skip, type(self).__name__)
+
+        # Whatever can fail comes before the first change to the model.
+        made = [self._parts_for(weight, seed) for weight in chosen]
         for weight, parts in zip(chosen, made, strict=True):
             for owner in _distinct(weight.owners):
                 owners.attach(owner.module, owner.attribute, parts)
+
+        derived_names = [weight.name for weight in chosen]
         if self._freezes_the_rest:
-            derived = {weight.name for weight in chosen}
-            _freeze([weight for weight in weights if weight.name not in spared | derived])
-        return [weight.name for weight in chosen]
+            still_training = spared | set(derived_names)
+            for weight in weights:
+                if weight.name not in still_training:
+                    _freeze(weight)
+        return derived_names
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={value!r}" for key, value in vars(self).items() if not key.startswith("_"))
         return f"{type(self).__name__}({settings})"
 
-    def _fitted_to(self, weight: Weight) -> Self:
+    def _parts_for(self, weight: OwnedWeight, seed: int) -> Parts:
+        """The module that will stand in for `weight`. It has its own copy of this object, fitted to that weight."""
+        if not isinstance(weight.value, nn.Parameter) or _why_taken(weight):
+            raise ColoError(
+                f"{type(self).__name__} cannot derive '{weight.name}', which {_why_taken(weight)}. "
+                "Remove that one first, or leave this weight out of targets."
+            )
+        parts = Parts(copy.copy(self)._fitted_to(weight), weight.name, weight.value, seed)
+        parts._was_trainable = _is_trainable(weight)
+        return parts
+
+    def _fitted_to(self, weight: OwnedWeight) -> Self:
         """Adjust this copy to the layer that holds `weight`, or refuse the weight."""
         return self
 
-    def _spared(self, model: nn.Module, weights: Sequence[Weight]) -> set[str]:
+    def _spared(self, model: nn.Module, weights: Sequence[OwnedWeight]) -> set[str]:
         """Return the names of the weights that go on training as they are."""
         return set()
 
     def _trains(self, part: str, weight: nn.Parameter) -> bool:
+        """Whether this part of `weight` gets a gradient."""
         return weight.requires_grad
 
-    def _reason_to_skip(self, weight: Weight) -> str | None:
-        return _why_taken(weight) or why_not_a_matrix(weight) or (None if _is_trainable(weight) else "is frozen")
+    def _reason_to_skip(self, weight: OwnedWeight) -> str | None:
+        """Why a pattern that only sweeps this weight up leaves it alone, as the end of a sentence about it."""
+        if reason := _why_taken(weight) or why_not_a_matrix(weight):
+            return reason
+        if not _is_trainable(weight):
+            return "is frozen"
+        return None
 
 
 def remove(model: nn.Module, name: str | None = None) -> list[str]:
@@ -93,25 +112,39 @@ def remove(model: nn.Module, name: str | None = None) -> list[str]:
 
     When the last LoRA goes, what LoRA froze is trainable again. Build the optimizer anew afterwards.
     """
-    weights = find_weights(model)
-    reached = weights if name is None else [weight for weight, _ in reach(name, weights)]
-    chosen = [(weight, weight.value) for weight in reached if isinstance(weight.value, Parts)]
-    if name is not None and not chosen:
-        derived = [weight.name for weight in weights if isinstance(weight.value, Parts)]
-        raise ColoError(f"'{name}' matches none of the {len(derived)} derived weights. Name one such as {derived[:3]}.")
-    for weight, parts in chosen:
+    removed = []
+    for weight in _derived_matching(model, name):
+        parts = weight.value
+        assert isinstance(parts, Parts)
         with torch.no_grad():
             plain = nn.Parameter(parts().contiguous(), parts._was_trainable)
         for owner in _distinct(weight.owners):
             owners.detach(owner.module, owner.attribute, plain)
         if parts._kind._freezes_the_rest:
-            _freeze([Weight(plain, weight.owners)])
-    if not any(isinstance(module, Parts) and module._kind._freezes_the_rest for module in model.modules()):
+            # It now belongs to the rest, for as long as another LoRA remains.
+            _freeze(OwnedWeight(plain, weight.owners))
+        removed.append(weight.name)
+
+    still_freezing = any(isinstance(module, Parts) and module._kind._freezes_the_rest for module in model.modules())
+    if not still_freezing:
         _thaw(model)
-    return [weight.name for weight, _ in chosen]
+    return removed
 
 
-def _why_taken(weight: Weight) -> str | None:
+def _derived_matching(model: nn.Module, name: str | None) -> list[OwnedWeight]:
+    """The derived weights at or under `name`, which must match at least one. None gives all that there are."""
+    weights = find_weights(model)
+    derived = [weight for weight in weights if isinstance(weight.value, Parts)]
+    if name is None:
+        return derived
+    chosen = [match.weight for match in reach(name, weights) if isinstance(match.weight.value, Parts)]
+    if not chosen:
+        examples = [weight.name for weight in derived[:3]]
+        raise ColoError(f"'{name}' matches none of the {len(derived)} derived weights. Name one such as {examples}.")
+    return chosen
+
+
+def _why_taken(weight: OwnedWeight) -> str | None:
     """The parametrization that keeps this weight from taking another, if there is one."""
     if isinstance(weight.value, Parts):
         return f"already has a {type(weight.value._kind).__name__}"
@@ -120,7 +153,7 @@ def _why_taken(weight: Weight) -> str | None:
     return None
 
 
-def _is_trainable(weight: Weight) -> bool:
+def _is_trainable(weight: OwnedWeight) -> bool:
     """Whether the user left this weight trainable, whatever a reparameterization has frozen since."""
     owner = weight.owners[0]
     return bool(weight.value.requires_grad) or owner.attribute in vars(owner.module).get(_FROZEN, ())
@@ -131,25 +164,29 @@ def _distinct(places: Sequence[Owner]) -> list[Owner]:
     return list({(id(owner.module), owner.attribute): owner for owner in places}.values())
 
 
-def _freeze(weights: Sequence[Weight]) -> None:
-    for weight in weights:
-        if isinstance(weight.value, Parts):
-            continue
-        _, module, attribute = weight.owners[0]
-        if isinstance(weight.value, nn.Module):
-            attribute = f"parametrizations.{attribute}"
-            held = dict(module.get_submodule(attribute).named_parameters(prefix=attribute))
-        else:
-            held = {attribute: weight.value}
-        for path, parameter in held.items():
-            if parameter.requires_grad:
-                parameter.requires_grad_(False)
-                vars(module)[_FROZEN] = (*vars(module).get(_FROZEN, ()), path)
+def _freeze(weight: OwnedWeight) -> None:
+    """Stop a weight from training, and note that on its first owner so that `_thaw` can undo it."""
+    if isinstance(weight.value, Parts):
+        return  # an earlier reparameterization's parts go on training
+    owner = weight.owners[0]
+    if isinstance(weight.value, nn.Module):
+        # One of torch's own parametrizations, which keeps its parameters in a submodule.
+        prefix = f"parametrizations.{owner.attribute}"
+        parameters = dict(owner.module.get_submodule(prefix).named_parameters(prefix=prefix))
+    else:
+        parameters = {owner.attribute: weight.value}
+    for path, parameter in parameters.items():
+        if parameter.requires_grad:
+            parameter.requires_grad_(False)
+            vars(owner.module)[_FROZEN] = (*vars(owner.module).get(_FROZEN, ()), path)
 
 
 def _thaw(model: nn.Module) -> None:
+    """Make trainable again what `_freeze` froze, and nothing that the user froze."""
     for module in model.modules():
-        if paths := vars(module).pop(_FROZEN, ()):
-            for path, parameter in module.named_parameters(remove_duplicate=False):
-                if path in paths:
-                    parameter.requires_grad_(True)
+        frozen_paths = vars(module).pop(_FROZEN, ())
+        if not frozen_paths:
+            continue
+        for path, parameter in module.named_parameters(remove_duplicate=False):
+            if path in frozen_paths:
+                parameter.requires_grad_(True)

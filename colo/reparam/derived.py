@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,27 +11,49 @@ from torch import Tensor, nn
 from colo.reparam.weights import find_weights, join
 from colo.tensor import rebuildable
 
-if TYPE_CHECKING:
-    from colo.reparam.base import Reparameterization
+
+class Derivation(Protocol):
+    """What `Parts` needs of a `Reparameterization`, whose docstrings describe these members."""
+
+    buffers: ClassVar[tuple[str, ...]]
+    _freezes_the_rest: ClassVar[bool]
+
+    def make(self, weight: Tensor, generator: torch.Generator) -> dict[str, Tensor]: ...
+
+    def compute(self, parts: Mapping[str, Tensor]) -> Tensor: ...
+
+    def advance(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
+
+    def _trains(self, part: str, weight: nn.Parameter) -> bool: ...
 
 
-def make_parts(kind: "Reparameterization", name: str, weight: Tensor, seed: int) -> dict[str, Tensor]:
-    # Seeded by name, so that neither the order of the weights nor the rank that makes them matters.
+def make_parts(kind: Derivation, name: str, weight: Tensor, seed: int) -> dict[str, Tensor]:
+    """The starting values of the parts of the weight called `name`.
+
+    The generator is seeded by that name, so that neither the order of the weights nor the rank that makes them matters.
+    """
     digest = hashlib.sha256(f"reparam {seed} {name}".encode()).digest()
+    generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
     with torch.no_grad():
-        return kind.make(weight.detach(), torch.Generator().manual_seed(int.from_bytes(digest[:8], "little")))
+        return kind.make(weight.detach(), generator)
 
 
 class Parts(nn.Module):
-    """The tensors that one weight is derived from. All the modules that share the weight share this one module."""
+    """The tensors that one weight is derived from. Calling it gives the weight.
 
-    def __init__(self, kind: "Reparameterization", name: str, weight: nn.Parameter, seed: int) -> None:
+    All the modules that share the weight share this one module. Pickled models refer to the class by this import path
+    and to its attributes by name, so neither may change.
+    """
+
+    def __init__(self, kind: Derivation, name: str, weight: nn.Parameter, seed: int) -> None:
         super().__init__()
         parts = make_parts(kind, name, weight, seed)
-        self._kind, self._name, self._seed = kind, name, seed
+        self._kind = kind
+        self._name = name  # of the weight
+        self._seed = seed
         self._names = tuple(parts)
-        self._main = next((part for part, tensor in parts.items() if tensor.shape == weight.shape), None)
-        self._was_trainable = weight.requires_grad
+        self._main = _first_of_shape(parts, weight.shape)
+        self._was_trainable = weight.requires_grad  # what removal restores
         for part, tensor in parts.items():
             if part in kind.buffers:
                 self.register_buffer(part, tensor)
@@ -39,13 +61,14 @@ class Parts(nn.Module):
                 self.register_parameter(part, nn.Parameter(tensor, kind._trains(part, weight)))
 
     def forward(self) -> Tensor:
+        """The weight, which backward may compute again from the parts in place of keeping it."""
         parts = self._tensors()
         # The engine may have put wider copies in place of the parts, for forward only. They must not be kept alive.
         dtypes = {part: tensor.dtype for part, tensor in parts.items()}
         return rebuildable(self._kind.compute(parts), lambda: self._compute_again(dtypes))
 
     def right_inverse(self, weight: Tensor) -> tuple[()]:
-        """Called by torch when a tensor is assigned to the derived weight."""
+        """Make the parts anew. torch calls this when a tensor is assigned to the derived weight."""
         for part, tensor in make_parts(self._kind, self._name, weight, self._seed).items():
             getattr(self, part).copy_(tensor)
         return ()
@@ -57,8 +80,11 @@ class Parts(nn.Module):
         return {part: getattr(self, part) for part in self._names}
 
     def _compute_again(self, dtypes: Mapping[str, torch.dtype]) -> Tensor:
+        """The weight as forward had it, when the parts had these dtypes."""
         parts = self._tensors()
-        parts |= {part: parts[part].to(dtype) for part, dtype in dtypes.items() if parts[part].dtype != dtype}
+        for part, dtype in dtypes.items():
+            if parts[part].dtype != dtype:
+                parts[part] = parts[part].to(dtype)
         return self._kind.compute(parts)
 
 
@@ -83,11 +109,14 @@ class Derived:
 def derived_weights(model: nn.Module) -> dict[str, Derived]:
     """Describe each derived weight, under its first name."""
     paths = {module: path for path, module in model.named_modules() if isinstance(module, Parts)}
-    return {
-        weight.name: _describe(weight.value, paths[weight.value], tuple(owner.name for owner in weight.owners))
-        for weight in (find_weights(model) if paths else ())
-        if isinstance(weight.value, Parts)
-    }
+    if not paths:
+        return {}
+    derived = {}
+    for weight in find_weights(model):
+        if isinstance(weight.value, Parts):
+            aliases = tuple(owner.name for owner in weight.owners)
+            derived[weight.name] = _describe(weight.value, paths[weight.value], aliases)
+    return derived
 
 
 @torch.no_grad()
@@ -99,8 +128,19 @@ def advance(model: nn.Module) -> None:
                 getattr(module, part).copy_(value)
 
 
+def _first_of_shape(parts: Mapping[str, Tensor], shape: torch.Size) -> str | None:
+    """The name of the first part that has this shape."""
+    for part, tensor in parts.items():
+        if tensor.shape == shape:
+            return part
+    return None
+
+
 def _describe(parts: Parts, path: str, aliases: tuple[str, ...]) -> Derived:
-    kind, name = parts._kind, parts._name
+    """`path` is where `parts` lies in the model, and `aliases` are the names of the weight that it derives."""
+    # The closure below takes these two, and not `parts`, which would keep the model's tensors alive.
+    kind = parts._kind
+    name = parts._name
     return Derived(
         aliases=aliases,
         parts={part: join(path, part) for part in parts._names},

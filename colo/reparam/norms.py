@@ -8,7 +8,7 @@ from torch import Tensor
 
 from colo.errors import ColoError
 from colo.reparam.base import Reparameterization
-from colo.reparam.weights import TRANSPOSED_CONVOLUTIONS, Weight
+from colo.reparam.weights import TRANSPOSED_CONVOLUTIONS, OwnedWeight
 
 # As many as torch.nn.utils.parametrizations.spectral_norm starts with.
 _FIRST_ITERATIONS = 15
@@ -25,13 +25,15 @@ class WeightNorm(Reparameterization):
         self.dim = _checked_dim(dim)
 
     def make(self, weight: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+        """`direction` has the weight's shape. `magnitude` has size 1 in every dim but `dim`."""
         squares = self._sum_of_squares(widen(weight))
         # A zero row gets some direction and magnitude 0. With both zero, neither would ever get a gradient.
         if weight.is_meta or squares.all():
             direction = weight
         else:
             spare = torch.randn(weight.shape, generator=generator, device="cpu").to(weight)
-            direction = torch.where(squares == 0, spare * (squares.numel() / weight.numel()) ** 0.5, weight)
+            to_unit_length = (squares.numel() / weight.numel()) ** 0.5
+            direction = torch.where(squares == 0, spare * to_unit_length, weight)
         return {"direction": direction, "magnitude": squares.sqrt().to(weight.dtype)}
 
     def compute(self, parts: Mapping[str, Tensor]) -> Tensor:
@@ -40,12 +42,16 @@ class WeightNorm(Reparameterization):
         return (direction * (widen(parts["magnitude"]) / norm)).to(parts["direction"].dtype)
 
     def _sum_of_squares(self, tensor: Tensor) -> Tensor:
-        kept = None if self.dim is None or self.dim == -1 else self.dim % tensor.ndim
-        dims = [dim for dim in range(tensor.ndim) if dim != kept]
-        # To sum, no dims means all dims. The result keeps its dims because FSDP2 refuses scalar parameters.
-        return (tensor * tensor).sum(dims, keepdim=True) if dims else tensor * tensor
+        """Summed over every dim but `dim`: [rows, columns] gives [rows, 1] for `dim=0`."""
+        summed_dims = list(range(tensor.ndim))
+        if self.dim is not None and self.dim != -1:
+            summed_dims.remove(self.dim % tensor.ndim)
+        if not summed_dims:
+            return tensor * tensor  # to `sum`, no dims would mean all dims
+        # The result keeps its dims because FSDP2 refuses scalar parameters.
+        return (tensor * tensor).sum(summed_dims, keepdim=True)
 
-    def _fitted_to(self, weight: Weight) -> Self:
+    def _fitted_to(self, weight: OwnedWeight) -> Self:
         if self.dim is not None and self.dim != -1:
             _check_has_dim(weight, self.dim)
         return self
@@ -67,36 +73,46 @@ class SpectralNorm(Reparameterization):
         self.iterations = iterations
 
     def make(self, weight: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+        """`u` and `v` start near the first singular vectors, so that the first step's estimate is already good."""
         matrix = self._matrix(weight)
-        u, v = (torch.randn(size, generator=generator, device="cpu") for size in matrix.shape)
-        u, v = (u / u.norm()).to(matrix), (v / v.norm()).to(matrix)
-        return {"original": weight, **_iterate(matrix, u, v, 0 if weight.is_meta else _FIRST_ITERATIONS)}
+        rows, columns = matrix.shape
+        u = _random_unit_vector(rows, generator).to(matrix)
+        v = _random_unit_vector(columns, generator).to(matrix)
+        iterations = 0 if weight.is_meta else _FIRST_ITERATIONS
+        return {"original": weight, **_power_iterate(matrix, u, v, iterations)}
 
     def compute(self, parts: Mapping[str, Tensor]) -> Tensor:
+        """Only reads `u` and `v`. Advancing them here would change the weight between forward and its recomputation."""
         original = widen(parts["original"])
-        u, v = parts["u"].to(original.dtype), parts["v"].to(original.dtype)
-        # Pointwise, because autocast would round a matrix product, and with it every element of the weight.
+        u = parts["u"].to(original.dtype)  # [rows]
+        v = parts["v"].to(original.dtype)  # [columns]
+        # u @ matrix @ v, but pointwise, because autocast would round a matrix product, and with it the whole weight.
         sigma = ((self._matrix(original) * v).sum(1) * u).sum()
         return (original / _nonzero(sigma)).to(parts["original"].dtype)
 
     def advance(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
         matrix = self._matrix(parts["original"])
-        return _iterate(matrix, parts["u"].to(matrix), parts["v"].to(matrix), self.iterations)
+        return _power_iterate(matrix, parts["u"].to(matrix), parts["v"].to(matrix), self.iterations)
 
     def _matrix(self, weight: Tensor) -> Tensor:
+        """The weight as [size of `dim`, all other elements], in fp32."""
         rows_first = weight.movedim(self.dim, 0) if self.dim else weight
         return widen(rows_first).reshape(rows_first.shape[0], -1)
 
-    def _fitted_to(self, weight: Weight) -> Self:
+    def _fitted_to(self, weight: OwnedWeight) -> Self:
         if self.dim is None:
-            self.dim = int(isinstance(weight.owners[0].module, TRANSPOSED_CONVOLUTIONS) and weight.value.ndim != 1)
+            # A transposed convolution stores its kernel as [inputs, outputs, ...].
+            is_transposed = isinstance(weight.owners[0].module, TRANSPOSED_CONVOLUTIONS) and weight.value.ndim != 1
+            self.dim = 1 if is_transposed else 0
         _check_has_dim(weight, self.dim)
         return self
 
 
 def widen(tensor: Tensor) -> Tensor:
     """Return a 16-bit tensor as fp32, so that a derived weight is rounded once and its norms do not saturate."""
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+    if tensor.dtype in (torch.bfloat16, torch.float16):
+        return tensor.float()
+    return tensor
 
 
 def _nonzero(divisor: Tensor) -> Tensor:
@@ -104,7 +120,13 @@ def _nonzero(divisor: Tensor) -> Tensor:
     return divisor + (divisor == 0).to(divisor.dtype)
 
 
-def _iterate(matrix: Tensor, u: Tensor, v: Tensor, iterations: int) -> dict[str, Tensor]:
+def _random_unit_vector(size: int, generator: torch.Generator) -> Tensor:
+    vector = torch.randn(size, generator=generator, device="cpu")
+    return vector / vector.norm()
+
+
+def _power_iterate(matrix: Tensor, u: Tensor, v: Tensor, iterations: int) -> dict[str, Tensor]:
+    """Move `u` [rows] and `v` [columns] towards the first singular vectors of `matrix` [rows, columns]."""
     for _ in range(iterations):
         u = _unit(matrix @ v, otherwise=u)
         v = _unit(u @ matrix, otherwise=v)
@@ -112,7 +134,7 @@ def _iterate(matrix: Tensor, u: Tensor, v: Tensor, iterations: int) -> dict[str,
 
 
 def _unit(vector: Tensor, otherwise: Tensor) -> Tensor:
-    # A vector that a zero weight had made zero would stay so for good.
+    """`vector` scaled to length 1, or `otherwise` if it is zero: power iteration would never leave zero again."""
     norm = vector.norm()
     return torch.where(norm > 0, vector / norm, otherwise)
 
@@ -123,7 +145,7 @@ def _checked_dim(dim: int | None) -> int | None:
     return dim
 
 
-def _check_has_dim(weight: Weight, dim: int) -> None:
+def _check_has_dim(weight: OwnedWeight, dim: int) -> None:
     assert isinstance(weight.value, Tensor)
     if not -weight.value.ndim <= dim < weight.value.ndim:
         raise ColoError(

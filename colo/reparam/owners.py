@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from colo import compat
 from colo.errors import ColoError
 from colo.reparam.weights import parametrizations
 
@@ -23,7 +24,8 @@ def attach(module: nn.Module, attribute: str, parts: nn.Module) -> None:
         order = _order(module)
         module.__class__ = type(original.__name__, (original,), {})  # for torch to add its property to
     else:
-        order = list(module._parameters)
+        order = compat.parameter_names(module)
+    # torch registers a stand-in, since it would make the parts anew if it were given them.
     parametrize.register_parametrization(module, attribute, _NoOriginals(), unsafe=True)
     parametrizations(module)[attribute][0] = parts
     vars(module.parametrizations)["parameter_order"] = order
@@ -32,19 +34,21 @@ def attach(module: nn.Module, attribute: str, parts: nn.Module) -> None:
 
 def detach(module: nn.Module, attribute: str, weight: nn.Parameter) -> None:
     """Make `module.<attribute>` a plain parameter again, in the place that it had among the others."""
-    original, order = parametrize.type_before_parametrizations(module), _order(module)
+    original = parametrize.type_before_parametrizations(module)
+    order = _order(module)
     delattr(module.parametrizations, attribute)
     remaining = tuple(parametrizations(module))
-    module.__class__ = _derived_class(original, remaining) if remaining else original
-    if not remaining:
+    if remaining:
+        module.__class__ = _derived_class(original, remaining)
+    else:
+        module.__class__ = original
         del module.parametrizations
     module.register_parameter(attribute, weight)
-    for name in order:
-        if name in module._parameters:
-            module._parameters[name] = module._parameters.pop(name)
+    compat.reorder_parameters(module, order)
 
 
 def has_foreign_parametrization(module: nn.Module) -> bool:
+    """Whether the module was parametrized by torch alone, and not by `attach`."""
     return parametrize.is_parametrized(module) and not isinstance(type(module), _Sealed)
 
 
@@ -72,10 +76,13 @@ class _Sealed(type):
 
 
 def _order(module: nn.Module) -> list[str]:
+    """The names of the module's parameters, as they were before the first of them was derived."""
     return vars(module.parametrizations)["parameter_order"]
 
 
 def _derived_property(attribute: str) -> property:
+    """Reading it computes the weight from its parts. Assigning to it makes the parts anew."""
+
     def get(module: Any) -> torch.Tensor:
         return module.parametrizations[attribute][0]()
 
@@ -87,11 +94,18 @@ def _derived_property(attribute: str) -> property:
 
 @cache
 def _derived_class(original: Any, attributes: tuple[str, ...]) -> Any:
+    """The one subclass of `original` that has a property for each of these attributes, and can be pickled."""
+
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank_module, (original, attributes), module.__getstate__()
 
-    members = {"__reduce_ex__": reduce, **{attribute: _derived_property(attribute) for attribute in attributes}}
-    metaclass = _Sealed if type(original) is type else type("_Sealed", (_Sealed, type(original)), {})
+    members: dict[str, Any] = {"__reduce_ex__": reduce}
+    for attribute in attributes:
+        members[attribute] = _derived_property(attribute)
+    metaclass: Any = _Sealed
+    if type(original) is not type:
+        # The class has a metaclass of its own, such as ABCMeta, from which ours must derive too.
+        metaclass = type("_Sealed", (_Sealed, type(original)), {})
     return metaclass(f"Parametrized{original.__name__}", (original,), members)
 
 

@@ -49,14 +49,14 @@ def test_every_element_is_written_once_on_any_layout():
 
 def _train_and_measure(ready):
     """The most bytes that any rank copied for a background save."""
-    copied, sizes = shards.Piece.copied, [0]
+    copied, sizes = shards.PieceToWrite.copied, [0]
 
     def copy_and_count(piece):
         copy = copied(piece)
         sizes.append(copy.fetch().untyped_storage().nbytes())
         return copy
 
-    with mock.patch.object(shards.Piece, "copied", copy_and_count):
+    with mock.patch.object(shards.PieceToWrite, "copied", copy_and_count):
         train(ready)
     most = torch.tensor(sum(sizes))
     dist.all_reduce(most, dist.ReduceOp.MAX)

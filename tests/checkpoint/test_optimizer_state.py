@@ -121,7 +121,7 @@ class Hoarding(Counting):
 def test_shards_that_are_kept_in_a_group_are_reported_and_a_resumed_run_inherits_that(tmp_path):
     job = partial(make_job, data=make_data(tmp_path), optim=partial(Hoarding, place="group"))
     assert run(job(tmp_path / "whole", steps=1))["differences"] == []
-    (difference,) = run(job(tmp_path / "sharded", steps=2, every=1, **SHARDED))["differences"]
+    (difference,) = run(job(tmp_path / "sharded", steps=2, **SHARDED))["differences"]
     assert "differs from one device" in difference and "'last'" in difference
     assert run(job(tmp_path / "sharded", steps=3))["differences"] == [difference]
 

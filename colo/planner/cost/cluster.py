@@ -49,15 +49,20 @@ class Cluster:
             raise ColoError("cluster.overlap and cluster.efficiency are shares. Use values between 0 and 1.")
 
     def profile(self, ranks: int, device_type: str) -> Cluster:
+        """The figures for a run of this size. Stated figures hold for any; `LocalCluster` measures its own."""
         return self
 
     def links(self, mesh: Mesh) -> list[Link]:
         """One for each axis. An axis is as slow as the slowest hop along it."""
         inside = Link(self.intra_host_latency_us * 1e-6, self.intra_host_gb_per_s * 1e9 * self.efficiency)
         between = Link(self.inter_host_latency_us * 1e-6, self.inter_host_gb_per_s * 1e9 * self.efficiency)
-        spans = [mesh.stride(axis) * size for axis, size in enumerate(mesh.shape)]
-        one_host = mesh.size <= self.devices_per_host
-        return [inside if one_host or self.devices_per_host % span == 0 else between for span in spans]
+        links = []
+        for axis, size in enumerate(mesh.shape):
+            # A group along this axis lies within `span` consecutive ranks, and a host holds consecutive ranks too.
+            span = mesh.stride(axis) * size
+            stays_on_a_host = mesh.size <= self.devices_per_host or self.devices_per_host % span == 0
+            links.append(inside if stays_on_a_host else between)
+        return links
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class LocalCluster:
     """This machine, as measured and cached. Links to other hosts are assumed, not measured."""
 
     def profile(self, ranks: int, device_type: str) -> Cluster:
+        """The figures for one of `ranks` devices. Under torchrun, only some of them share this host."""
         local_ranks = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
         if device_type == "cpu":
             return _cpu_cluster(local_ranks)
@@ -95,6 +101,7 @@ def _cpu_cluster(local_ranks: int) -> Cluster:
 
 
 def _gpu_cluster(device_type: str) -> Cluster:
+    """All GPUs are taken to be like the first."""
     figures: dict[str, Any] = profiles.figures_for(device_type, threads=0)
     return Cluster(
         name="local",

@@ -14,6 +14,7 @@ import torch
 from colo import compat
 
 _GPU_LATENCY_US = 10.0
+_CHAINED_CALLS = 200
 _UNSEEN_LINK_GB_PER_S = 12.5  # PCIe 3, the slowest link that GPUs of one host are likely to have
 
 
@@ -21,7 +22,10 @@ def measure(device_type: str, threads: int) -> dict[str, float]:
     """Fields of `Cluster`, for a rank with this many threads."""
     try:
         with _using_threads(threads):
-            return _compute(device_type) | (_loopback() if device_type == "cpu" else _peer_copy())
+            figures = _compute(device_type)
+            if device_type == "cpu":
+                return figures | _loopback()
+            return figures | _peer_copy()
     finally:
         if device_type == "cuda":
             torch.cuda.empty_cache()  # under torchrun, some of it lies on another rank's GPU
@@ -35,6 +39,7 @@ def cpu_tflops_now(threads: int) -> float:
 
 @contextmanager
 def _using_threads(threads: int) -> Iterator[None]:
+    """0 leaves the number of threads as it is."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
     try:
@@ -44,7 +49,7 @@ def _using_threads(threads: int) -> Iterator[None]:
 
 
 def _seconds(work: Callable[[], Any], device_type: str = "cpu", rounds: int = 9) -> float:
-    """A low quantile, so that other programs on the machine disturb it little."""
+    """How long `work` takes once warm: the lower quartile, which other programs on the machine disturb little."""
     times = []
     for _ in range(rounds + 1):
         start = time.perf_counter()
@@ -56,6 +61,7 @@ def _seconds(work: Callable[[], Any], device_type: str = "cpu", rounds: int = 9)
 
 
 def _tflops(device: str, dtype: torch.dtype, rounds: int = 9) -> float:
+    """The rate of a square matrix product, which takes 2 * side**3 operations."""
     side = 768 if device == "cpu" else 4096
     matrix = torch.ones(side, side, dtype=dtype, device=device)
     result = torch.empty_like(matrix)
@@ -63,50 +69,73 @@ def _tflops(device: str, dtype: torch.dtype, rounds: int = 9) -> float:
 
 
 def _compute(device: str) -> dict[str, float]:
-    def small_calls() -> None:
-        x = torch.ones(4, device=device, requires_grad=True) * 1
-        for _ in range(200):
-            x = torch.ops.aten.mul.Tensor(x, x)
-        x.sum().backward()
-
-    large = torch.ones(2, 1 << (23 if device == "cpu" else 26), device=device)
-    fp32 = half = _tflops(device, torch.float32)
+    """The figures of one device."""
+    fp32 = _tflops(device, torch.float32)
     if device == "cuda":
         # A GPU without bf16 trains in fp16, and has its fast 16-bit products only there.
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         half = _tflops(device, torch.bfloat16 if has_bf16 else torch.float16)
     elif compat.cpu_has_bf16():
         half = _tflops(device, torch.bfloat16)
-    with torch.enable_grad():
-        overhead = _seconds(small_calls, device) / 400
+    else:
+        half = fp32  # the operands are widened for the product
     return {
         "tflops_fp32": fp32,
         "tflops_bf16": half,
-        "memory_gb_per_s": 1.5e-9 * large.nbytes / _seconds(lambda: large[0].add_(large[1]), device),
-        "op_overhead_us": overhead * 1e6,
+        "op_overhead_us": _op_overhead_us(device),
+        "memory_gb_per_s": _memory_gb_per_s(device),
     }
 
 
-def _loopback() -> dict[str, float]:
-    """Two threads stand in for two ranks, so that no process starts."""
-    store = torch.distributed.HashStore()
+def _op_overhead_us(device: str) -> float:
+    """The cost of calling an operator on a tensor too small to matter, averaged over forward and backward."""
 
-    def rank(me: int) -> list[float]:
+    def forward_and_backward() -> None:
+        x = torch.ones(4, device=device, requires_grad=True) * 1
+        for _ in range(_CHAINED_CALLS):
+            x = torch.ops.aten.mul.Tensor(x, x)
+        x.sum().backward()
+
+    with torch.enable_grad():
+        return 1e6 * _seconds(forward_and_backward, device) / (2 * _CHAINED_CALLS)
+
+
+def _memory_gb_per_s(device: str) -> float:
+    """By an in-place sum of two vectors too large for the cache, which reads both and writes one."""
+    length = 2**23 if device == "cpu" else 2**26
+    total, addend = torch.ones(2, length, device=device)
+    return 1e-9 * 3 * total.nbytes / _seconds(lambda: total.add_(addend), device)
+
+
+def _loopback() -> dict[str, float]:
+    """The link between two CPU ranks on this host. Two threads stand in for them, so that no process starts."""
+    store = torch.distributed.HashStore()
+    large_elements = 2**21
+
+    def time_exchanges(me: int) -> tuple[float, float]:
         group = compat.loopback_group(store, me, 2)
 
-        def swap(mine: torch.Tensor, theirs: torch.Tensor) -> None:
+        def exchange(mine: torch.Tensor, theirs: torch.Tensor) -> None:
             for work in (group.recv([theirs], 1 - me, 0), group.send([mine], 1 - me, 0)):
                 work.wait()
 
-        return [_seconds(functools.partial(swap, *torch.ones(2, size)), rounds=31) for size in (16, 1 << 21)]
+        def seconds_for(elements: int) -> float:
+            mine, theirs = torch.ones(2, elements)
+            return _seconds(functools.partial(exchange, mine, theirs), rounds=31)
+
+        return seconds_for(16), seconds_for(large_elements)
 
     with ThreadPoolExecutor(2) as pool:
-        (small, large), _ = pool.map(rank, range(2))
-    # Ranks never arrive quite together, and a collective also packs and adds: about two more messages' worth.
-    return {"intra_host_latency_us": 3e6 * small, "intra_host_gb_per_s": 1e-9 * (1 << 23) / large}
+        (small_s, large_s), _ = pool.map(time_exchanges, range(2))
+    return {
+        # Ranks never arrive quite together, and a collective also packs and adds: about two more messages' worth.
+        "intra_host_latency_us": 1e6 * 3 * small_s,
+        "intra_host_gb_per_s": 1e-9 * 4 * large_elements / large_s,
+    }
 
 
 def _peer_copy() -> dict[str, float]:
+    """The link between two GPUs of this host, by a copy from the first to the second."""
     if torch.cuda.device_count() < 2:
         # A copy within one GPU runs at the speed of its memory, which says nothing of any link.
         return {"intra_host_latency_us": _GPU_LATENCY_US, "intra_host_gb_per_s": _UNSEEN_LINK_GB_PER_S}

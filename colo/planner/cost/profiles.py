@@ -55,6 +55,7 @@ def is_a_time(key: str) -> bool:
 
 
 def _checked_or_measured(path: Path, device_type: str, threads: int) -> dict[str, float]:
+    """The cached figures if they still hold. Otherwise new ones, which replace them. Call it with the lock held."""
     cached = _read_unless_expired(path)
     if cached is not None:
         # A look at a GPU would cost the start of cuBLAS, which takes about as long as measuring does.
@@ -63,6 +64,7 @@ def _checked_or_measured(path: Path, device_type: str, threads: int) -> dict[str
         if measure.cpu_tflops_now(threads) < _NOISE * cached["tflops_fp32"]:
             return cached
     figures = measure.measure(device_type, threads)
+    # The machine may be busy now in other ways than before, so each figure is the better of the two.
     for key, earlier in (cached or {}).items():
         better = min if is_a_time(key) else max
         figures[key] = better(figures[key], earlier)
@@ -72,6 +74,7 @@ def _checked_or_measured(path: Path, device_type: str, threads: int) -> dict[str
 
 
 def _read_unless_expired(path: Path) -> dict[str, float] | None:
+    """None for a file that is missing, damaged or older than `_LIFETIME_S`."""
     with suppress(FileNotFoundError, ValueError):
         if time.time() - path.stat().st_mtime < _LIFETIME_S:
             return json.loads(path.read_text())
@@ -83,7 +86,10 @@ def _folder() -> Path:
 
 
 def _devices(device_type: str) -> str:
-    """Which GPUs are visible decides the link: some pairs of a host may share NVLink, and others only PCIe."""
+    """The hardware that a profile belongs to.
+
+    Which GPUs are visible decides the link: some pairs of a host may share NVLink, and others only PCIe.
+    """
     if device_type != "cuda":
         return torch.backends.cpu.get_cpu_capability()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
