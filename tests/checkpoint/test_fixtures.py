@@ -19,6 +19,8 @@ RUN = (
     *("model=custom", "model._target_=tests.job.jobs.Net", "+model.width=8", "device=cpu", "logger=none"),
     *("data.path=rows.jsonl", "data.val_fraction=0", "data.seq_len=16", "optim.lr=0.01"),
     *("train.steps=6", "train.batch_size=4", "train.log_every=1"),
+    # The test model had another import path when format-1 was written. Its fingerprint is still compared.
+    "checkpoint.allow_changes=[model]",
 )
 LAYOUT = ("mesh=2", "parallel=tp", "cluster=h100")
 
