@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colo.comm import pool
+from colo.kernels import hints
 from colo.kernels.elementwise import times
 
 
@@ -18,7 +19,7 @@ def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
         return F.silu(gate) * up
     result = _GatedSiLU.apply(gate, up)
     # These two are kept for backward anyway, so a linear layer need not keep the result as well.
-    result.made_from = _gated, gate, up
+    hints.note_sources(result, _gated, gate, up)
     return result
 
 

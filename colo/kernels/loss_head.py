@@ -15,6 +15,7 @@ from torch import Tensor
 
 from colo import compat
 from colo.comm.collectives import Group
+from colo.kernels import hints
 from colo.kernels.embedding import Window
 from colo.kernels.products import add_product, autocast_dtype, wide_product
 
@@ -164,7 +165,7 @@ class _FusedHead(torch.autograd.Function):
                 grads.weight.mul_(scale)
         x_grad = grads.scaled_x(scale)
         if grads.weight is not None:
-            grads.weight.is_disposable = True  # type: ignore[attr-defined]
+            hints.note_unshared(grads.weight)
         bias_grad = None if grads.bias is None else grads.bias * scale
         return x_grad, grads.weight, bias_grad, *[None] * 6
 

@@ -12,7 +12,6 @@ from colo.kernels.embedding import embedding as embedding
 from colo.kernels.loss_head import linear_cross_entropy
 from colo.kernels.norms import batch_norm as batch_norm
 from colo.kernels.norms import rms_norm as rms_norm
-from colo.kernels.products import as_rows as as_rows
 from colo.kernels.products import linear as linear
 from colo.kernels.reductions import cross_entropy as cross_entropy
 from colo.kernels.reductions import share_of_mean as share_of_mean

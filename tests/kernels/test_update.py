@@ -1,5 +1,6 @@
 """The Triton kernel for AdamW, run by Triton's interpreter against torch's own, and compiled for real GPUs."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -37,7 +38,8 @@ def _adamw(weights):
     return torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.999), weight_decay=0.1)
 
 
-def _train(precision, skipped=()):
+@functools.cache
+def _train(precision, skipped):
     """Four steps by the kernel and by torch. The last weight gets its first gradient late."""
     torch.manual_seed(0)
     plain = [torch.randn(shape, requires_grad=True) for shape in ((37, 41), (130, 128), (0, 3), (8, 2), (1, 1), (5, 3))]
@@ -73,7 +75,7 @@ def test_the_kernel_clips_steps_and_rounds_as_torch_and_the_stores_do(interprete
 
 
 def test_every_precision_gets_the_same_bits(interpreted):
-    first, *others = (_train(precision)[0][0].read() for precision in PRECISIONS)
+    first, *others = (_train(precision, ())[0][0].read() for precision in PRECISIONS)
     assert all(torch.equal(first, other) for other in others)
 
 

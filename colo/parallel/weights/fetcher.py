@@ -16,6 +16,7 @@ from torch import Tensor
 from colo import compat
 from colo.comm import pool
 from colo.errors import ColoError
+from colo.kernels import hints
 from colo.parallel.weights.cast_cache import CastCache
 from colo.parallel.weights.collectives import WeightCollectives
 from colo.parallel.weights.managed_weight import ManagedWeight
@@ -177,7 +178,7 @@ class _Fetch(torch.autograd.Function):
 
         def first() -> Tensor:
             # Autograd may hand the same tensor to another node, unless its maker says otherwise.
-            if getattr(grad, "is_disposable", False):
+            if hints.is_unshared(grad):
                 return grad
             return pool.copy(grad.to_dense(), torch.float32)
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colo.comm import pool
-from colo.kernels.operators import as_rows
-from colo.kernels.products import add_product, wide_product
+from colo.kernels import hints
+from colo.kernels.products import add_product, as_rows, wide_product
 from colo.parallel.weights.fetcher import Fetcher
 from colo.parallel.weights.managed_weight import ManagedWeight
 from colo.tensor import rebuildable
@@ -92,7 +92,7 @@ class _ManagedLinear(torch.autograd.Function):
         # Autograd would cast x's gradient to fp32 in a pass of its own. A GPU's product can write it so at once.
         ctx.fp32_x_grad = x.is_cuda and x.dtype is torch.float32
         # A gated activation keeps its two operands anyway, so its result is computed again and not kept as well.
-        ctx.remake, *sources = getattr(x, "made_from", (Tensor.detach,))
+        ctx.remake, sources = hints.sources_of(x)
         x = fetcher.casts.cast(x, dtype) if dtype.itemsize == 2 else x.to(dtype)
         if anchor is not None:
             ctx.save_for_backward(*sources or [_to_keep(fetcher, x)])
