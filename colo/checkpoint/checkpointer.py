@@ -130,7 +130,7 @@ class Checkpointer:
     def differences(self) -> list[str]:
         """The warnings so far of how the run differs from one device, with those of the runs that it continues."""
         engine = self._engine
-        found = self._inherited_differences + engine.differences + engine._optimizer_state.differences
+        found = self._inherited_differences + engine.differences + engine.internals.optimizer_state.differences
         return list(dict.fromkeys(found))
 
     def due(self, step: int) -> bool:
@@ -210,7 +210,7 @@ class Checkpointer:
     def _optimizer_values_to_save(self) -> Values:
         """The first rank of a stage speaks for it, since its share of a weight is never empty."""
         if self._peers.rank % self._engine.plan.stage_mesh.size == 0:
-            return self._engine._optimizer_state.values()
+            return self._engine.internals.optimizer_state.values()
         return {}
 
     def _load(self, checkpoint: Checkpoint) -> None:
@@ -234,7 +234,7 @@ class Checkpointer:
 
         if _OPTIMIZER_VALUES in checkpoint.manifest["files"]:
             values = pickle.loads((checkpoint.path / _OPTIMIZER_VALUES).read_bytes())
-            engine._optimizer_state.load_values(values, engine.device)
+            engine.internals.optimizer_state.load_values(values, engine.device)
         elif not type(engine.optimizer).__module__.startswith("torch.optim."):
             # torch's own optimizers keep nothing but tensors.
             logger.warning(

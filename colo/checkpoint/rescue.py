@@ -22,7 +22,9 @@ class GoodState:
     def __init__(self, engine: Engine) -> None:
         self.step = engine.steps
         self._engine = engine
-        self._buffers = {name: buffer.detach().clone() for name, buffer in engine._state.saved_buffers().items()}
+        self._buffers = {
+            name: buffer.detach().clone() for name, buffer in engine.internals.state.saved_buffers().items()
+        }
         self._loss_scale = engine.loss_scale.state_dict() if engine.loss_scale else None
 
     @property
@@ -32,7 +34,7 @@ class GoodState:
     @torch.no_grad()
     def put_back(self) -> None:
         """Returns the buffers and the loss scale to what they were after `step`."""
-        for name, buffer in self._engine._state.saved_buffers().items():
+        for name, buffer in self._engine.internals.state.saved_buffers().items():
             buffer.copy_(self._buffers[name])
         if self._engine.loss_scale and self._loss_scale:
             self._engine.loss_scale.load_state_dict(self._loss_scale)
@@ -43,7 +45,7 @@ def weights_are_finite(engine: Engine, peers: Peers) -> bool:
 
     A finite gradient can still overflow in the update, which only the next step's loss shows.
     """
-    buffers = engine._state.saved_buffers()  # a mask may hold infinities on purpose
+    buffers = engine.internals.state.saved_buffers()  # a mask may hold infinities on purpose
     weights = [shard for name, shard in engine.shards().items() if name not in buffers]
     finite_here = all(shard.read().isfinite().all() for shard in weights)
     return all(peers.gather(finite_here))

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -57,6 +56,14 @@ class EvalResult(NamedTuple):
     metrics: dict[str, float]  # sums
 
 
+class EngineInternals(NamedTuple):
+    """The parts of an engine that colo's own trainer and checkpoints work with. They are no part of the public API."""
+
+    passes: Passes
+    state: State
+    optimizer_state: OptimizerState
+
+
 class Engine:
     """Trains and evaluates a model that `prepare` has spread over the ranks.
 
@@ -97,6 +104,7 @@ class Engine:
         self._state = State(model, inventory, plan, sharded.weights, device)
         is_whole = plan.positions == 1 and not any(weight.spec.split_axes for weight in sharded.weights.values())
         self._optimizer_state = OptimizerState(updater, sharded.weights, is_whole=is_whole)
+        self.internals = EngineInternals(self._passes, self._state, self._optimizer_state)
         self._weights_in_norm = [weight for weight in sharded.weights.values() if self._counts_in_norm(weight)]
         self._pending: StepResult | None = None  # of a `backward` whose gradient is not yet applied
         self._batch_checked = self._has_run = self._rehearsed = False
@@ -211,19 +219,6 @@ class Engine:
         if saved is not None:
             self._optimizer_state.make_room(saved)
         return self._optimizer_state.shards()
-
-    def _own_rows(self, rows: int, training: bool) -> list[range]:
-        """The runs of a global batch that this rank will read, if each of its micro-batches has targets."""
-        split = self._passes.split_batch(np.ones(rows), training)
-        runs = []
-        for micro_batch in split.mine:
-            if not micro_batch.share:
-                runs.append(range(0))  # a filler
-            elif self._programs:
-                runs.append(self._programs.own_part(micro_batch.rows))
-            else:
-                runs.append(micro_batch.rows)
-        return runs
 
     def timeline(self) -> dict[str, Any] | None:
         """Under a pipeline, the latest step's passes on each rank and its measured bubble."""

@@ -43,7 +43,7 @@ class Purpose(enum.Enum):
 class Passes:
     """Gives each micro-batch its stages and its seed, and hands them to the runner.
 
-    Every method but `split_batch` is collective.
+    Every method but `split_batch` and `own_rows` is collective.
     """
 
     def __init__(
@@ -68,6 +68,19 @@ class Passes:
         plan = self._plan
         exact_count = bool(plan.pipeline and training)  # a schedule is made for one number of micro-batches
         return split_batch(counts, plan.data_ranks, world_rank() % plan.data_ranks, plan.micro_batches, exact_count)
+
+    def own_rows(self, rows: int, training: bool) -> list[range]:
+        """The runs of a global batch that this rank will read, if each of its micro-batches has targets."""
+        split = self.split_batch(np.ones(rows), training)
+        runs = []
+        for micro_batch in split.mine:
+            if not micro_batch.share:
+                runs.append(range(0))  # a filler
+            elif self._programs:
+                runs.append(self._programs.own_part(micro_batch.rows))
+            else:
+                runs.append(micro_batch.rows)
+        return runs
 
     def run(
         self,

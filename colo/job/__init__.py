@@ -1,6 +1,7 @@
 """One run: what it is made of, and the loop that trains it.
 
-Start with `job`, which holds a run's components, and then read `trainer`. `check` is `mode=check`.
+Start with `job`, which holds a run's components, and then read `trainer`, the loop. It works on a `run`, and leaves
+the rest to `evaluation`, `divergence`, `records`, `stopping` and `ending`. `check` is `mode=check`.
 """
 
 from colo.job.job import Job, Ready, TrainSettings, get_ready, show_plan
