@@ -27,21 +27,27 @@ def test_a_negotiation_takes_a_logarithmic_number_of_messages(ranks, messages):
     assert max(run_on_ranks(ranks, _maximum)) == messages
 
 
-def _negotiations_in_each_step():
+def _counting_maximum():
+    return mock.patch.object(Group, "maximum", autospec=True, side_effect=Group.maximum)
+
+
+def _negotiations():
+    """In the passes of the start-up check, and in each step."""
     batch = make_batch("stack")
-    engine = start(make_model("stack"), batch, mesh="2", parallel=Zero(bucket_mb=1e-3))
-    counts = []
+    with _counting_maximum() as at_start:
+        engine = start(make_model("stack"), batch, mesh="2", parallel=Zero(bucket_mb=1e-3))
+    in_steps = []
     for _ in range(5):
-        with mock.patch.object(Group, "maximum", autospec=True, side_effect=Group.maximum) as maximum:
+        with _counting_maximum() as maximum:
             engine.step(batch)
-        counts.append(maximum.call_count)
+        in_steps.append(maximum.call_count)
         engine.evaluate(batch)
-    return counts
+    return at_start.call_count, in_steps
 
 
 def test_a_steady_step_negotiates_once():
-    counts = run_on_ranks(2, _negotiations_in_each_step)[0]
-    assert counts[0] > 20 and counts[3:] == [1, 1]
+    at_start, in_steps = run_on_ranks(2, _negotiations)[0]
+    assert at_start > 20 and in_steps[3:] == [1, 1]
 
 
 class Routed(nn.Module):
