@@ -104,9 +104,15 @@ class FullyShardedModel:
             raise changes.refusal_of_change_in_forward(changed_weights[0])
 
     def give_plain_weights(self, compiled: Mapping[str, nn.Module]) -> None:
+        """Wrap each unit's forward, once blocks are compiled. A compiler would trace the wrappers for each call."""
+        for path in self._units:
+            unit = self._model.get_submodule(path)
+            wrap_forward(unit, InPlaceSafe(unit).run)
+        if self._precision.dtype is not torch.float32:
+            self._cast_weights_back()
+
+    def _cast_weights_back(self) -> None:
         """FSDP2 casts every weight. Vectors compute in fp32, and so do matrices where bf16 products are emulated."""
-        if self._precision.dtype is torch.float32:
-            return
         is_emulated = self._precision.is_emulated(self._device.type)
         for unit_path, entries in self._units.items():
             fp32_paths = []
@@ -174,7 +180,6 @@ class FullyShardedModel:
         unit = self._model.get_submodule(path)
         unit.register_forward_pre_hook(functools.partial(self._before_gather, number), prepend=True)
         unit.register_forward_pre_hook(functools.partial(self._after_gather, self._units[path]))
-        wrap_forward(unit, InPlaceSafe(unit).run)
 
     def _before_gather(self, number: int, unit: nn.Module, args: Any) -> None:
         if not compat.in_backward():
