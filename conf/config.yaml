@@ -18,7 +18,7 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
-mode: train     # train, plan or check
+mode: train     # train, plan, check or data
 mesh: 1x1       # N, AxB or AxBxC; the number of ranks is the product
 device: auto    # auto, cpu or cuda
 seed: 0

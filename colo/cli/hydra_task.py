@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 from colo.cli.config.build import JobRequest, validate
 from colo.cli.config.loader import unresolved
-from colo.cli.config.overrides import quote, swept_overrides
+from colo.cli.config.overrides import escaped, quote, swept_overrides
 from colo.cli.sweep import Sweep, finished_summary
 from colo.job.job import Job, get_ready
 from colo.launch import torchrun
@@ -42,7 +42,7 @@ class HydraTask:
 
         A failure is returned, because Hydra prints a line of its own above one that is raised.
         """
-        run_dir = Path(HydraConfig.get().runtime.output_dir)
+        run_dir = _output_dir(HydraConfig.get())
         try:
             with contextlib.chdir(self.cwd):
                 request = self._request(composed)
@@ -69,7 +69,7 @@ class HydraTask:
             sweep = self.sweep(hydra)
             own_overrides = swept_overrides(unresolved(hydra.overrides.task), self.fixed_keys)
             name = " ".join(own_overrides) or f"job {hydra.job.num}"
-            with sweep.job(hydra.job.num, name, Path(hydra.runtime.output_dir)) as outcome:
+            with sweep.job(hydra.job.num, name, _output_dir(hydra)) as outcome:
                 request = self._request(composed, logger_defaults={"group": sweep.group, "name": name})
                 job = request.build()
                 summary = None
@@ -92,7 +92,7 @@ class HydraTask:
         hydra = HydraConfig.get()
         config = validate(composed)
         overrides = unresolved(hydra.overrides.task)
-        run_dir = Path(hydra.runtime.output_dir)
+        run_dir = _output_dir(hydra)
 
         resume_command = list(self.command_start)
         for override in overrides:
@@ -104,9 +104,9 @@ class HydraTask:
         for key, value in (logger_defaults or {}).items():
             if key in logger_config and logger_config[key] is None:
                 logger_config[key] = value
-                resume_command.append(f"logger.{key}={quote(value)}")
+                resume_command.append(f"logger.{key}={quote(escaped(value))}")
 
-        resume_command.append(f"hydra.run.dir={quote(str(run_dir))}")
+        resume_command.append(f"hydra.run.dir={quote(escaped(str(run_dir)))}")
         return JobRequest(config, overrides, run_dir, shlex.join(resume_command))
 
     def _run_under_torchrun(self, own: JobRequest) -> None:
@@ -120,6 +120,11 @@ class HydraTask:
         if torchrun.may_restart() and request.run_dir.name == self.command_id:
             logger.warning("hydra.run.dir is not set, so a restart will not find this run's checkpoints.")
         world.run(request.build(), on_ready=request.save)
+
+
+def _output_dir(hydra: Any) -> Path:
+    """Hydra has resolved it already, so any `${` that is left is a part of its name."""
+    return Path(unresolved(hydra.runtime)["output_dir"])
 
 
 def _require_same_inputs(job: Job) -> None:

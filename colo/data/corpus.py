@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from colo.data.cache import Arrays, Store, digest_of
+from colo.data.cache import Arrays, RowStore, digest_of
+from colo.data.limits import require_batch_fits
 from colo.data.order import permute
 from colo.data.tokenizer import Tokenizer
 
@@ -18,14 +19,14 @@ if TYPE_CHECKING:
 
     from colo.data.images import ImageFormat
 
-IGNORE = -100
+IGNORE = -100  # the label of a token that is no target
 
 
 @dataclass(frozen=True)
 class Encoding:
     """What a task needs in order to turn rows into ids, and ids into batches."""
 
-    kind: str
+    kind: str  # that of the rows' form, such as `packed` or `ids`
     seq_len: int
     pad_id: int = 0
     vocab_size: int | None = None
@@ -34,20 +35,22 @@ class Encoding:
 
 
 class Batcher(Protocol):
+    """The part of a `Task` that a corpus needs."""
+
     def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> dict[str, Tensor]: ...
 
     def count_tokens(self, batch: dict[str, Tensor]) -> int: ...
 
 
 @dataclass(frozen=True)
-class Split:
+class CorpusSplit:
     """`count` rows of a store from `start`, which are windows of `width` tokens if its text is packed.
 
     With `scatter`, those are places in one fixed shuffle of the store, so that a file sorted by label is split fairly.
     `classes` turns the store's label numbers into the model's.
     """
 
-    store: Store
+    store: RowStore
     start: int
     count: int
     width: int | None = None
@@ -55,14 +58,8 @@ class Split:
     classes: tuple[int, ...] | None = None
 
     def rows(self, places: np.ndarray) -> list[Arrays]:
-        indices = self._indices(places)
-        if self.width:
-            tokens = self.store.values("input_ids")
-            return [{"input_ids": tokens[i * self.width : (i + 1) * self.width]} for i in indices.tolist()]
-        rows: list[Arrays] = [self.store.row(i) for i in indices.tolist()]
-        if self.classes:
-            return [{**row, "labels": np.array([self.classes[row["labels"][0]]])} for row in rows]
-        return rows
+        """The rows at these places, which run from 0 to `count`."""
+        return [self._row(index) for index in self._indices(places).tolist()]
 
     def widest(self, places: np.ndarray) -> set[int]:
         """Which of these rows, by their number, a batch of them is padded to. No row is read."""
@@ -72,13 +69,25 @@ class Split:
         return {int(np.argmax(self.store.lengths(name, indices))) for name in self.store.columns}
 
     def longest(self, name: str) -> int:
+        """The length of the longest row of a column, in the whole store."""
         return self.width or self.store.columns[name]["longest"]
 
     def fingerprint(self) -> str:
+        """Equal for two splits with the same rows. Checkpoints store it, so it must not change between releases."""
         digests = {name: column["digest"] for name, column in self.store.columns.items()}
         return digest_of([digests, self.start, self.count, self.width, self.scatter, self.classes])
 
+    def _row(self, index: int) -> Arrays:
+        if self.width:
+            start = index * self.width
+            return {"input_ids": self.store.values("input_ids")[start : start + self.width]}
+        row = self.store.row(index)
+        if self.classes:
+            row["labels"] = np.array([self.classes[row["labels"][0]]])
+        return row
+
     def _indices(self, places: np.ndarray) -> np.ndarray:
+        """Where these places of the split are in the store."""
         indices = places + self.start
         return permute(indices, len(self.store), "split") if self.scatter else indices
 
@@ -88,7 +97,7 @@ class Selection:
     """The rows of one global batch, before any is read."""
 
     corpus: Corpus
-    split: Split
+    split: CorpusSplit
     places: np.ndarray
     stream: str  # with a row's position in that stream, this seeds whatever is random about the row
     position: int
@@ -99,7 +108,7 @@ class Selection:
         count = len(numbers)
         # The longest rows come along, so that the padding is the whole batch's.
         numbers += sorted(self._widest.difference(numbers))
-        numbers = numbers or [0]
+        numbers = numbers or [0]  # a batch of no rows takes its shape from one
         seeds = [f"{self.stream}/{self.position + number}" for number in numbers]
         batch = self.corpus.task.collate(self.split.rows(self.places[numbers]), self.corpus.encoding, seeds)
         return {name: values[:count] for name, values in batch.items()}
@@ -115,8 +124,8 @@ class Corpus:
 
     task: Batcher
     encoding: Encoding
-    train: Split
-    val: Split | None
+    train: CorpusSplit
+    val: CorpusSplit | None
     shuffle: bool
     seed: int
     label_names: tuple[str, ...] | None = None
@@ -134,13 +143,22 @@ class Corpus:
     @property
     def seq_len(self) -> int:
         """The length of the longest row; 1 for images."""
-        return max((rows.shape[1] for rows in self.example_batch(1).values() if rows.ndim == 2), default=1)
+        lengths = [values.shape[1] for values in self.example_batch(1).values() if values.ndim == 2]
+        return max(lengths, default=1)
 
     @property
     def largest_id(self) -> int:
-        names = ("input_ids",) if self.label_names else ("input_ids", "labels")
-        stores = [split.store for split in (self.train, self.val) if split]
-        return max((s.columns[name]["largest"] for s in stores for name in names if name in s.columns), default=0)
+        """The largest token id in any row. A classifier's labels are not tokens."""
+        token_columns = ("input_ids",) if self.label_names else ("input_ids", "labels")
+        largest = 0
+        for split in self._splits:
+            for name in split.store.columns.keys() & token_columns:
+                largest = max(largest, split.store.columns[name]["largest"])
+        return largest
+
+    @property
+    def _splits(self) -> list[CorpusSplit]:
+        return [self.train] if self.val is None else [self.train, self.val]
 
     def train_batch(self, position: int, size: int) -> dict[str, Tensor]:
         return self.select_train(position, size).batch()
@@ -150,7 +168,8 @@ class Corpus:
         epochs, places = np.divmod(np.arange(position, position + size), self.train.count)
         if self.shuffle:
             for epoch in np.unique(epochs).tolist():
-                places[epochs == epoch] = permute(places[epochs == epoch], self.train.count, f"{self.seed}/{epoch}")
+                in_epoch = epochs == epoch
+                places[in_epoch] = permute(places[in_epoch], self.train.count, f"{self.seed}/{epoch}")
         return Selection(self, self.train, places, str(self.seed), position)
 
     def val_batches(self, size: int) -> Iterator[dict[str, Tensor]]:
@@ -166,11 +185,13 @@ class Corpus:
 
     def example_batch(self, size: int) -> dict[str, Tensor]:
         """A batch with the keys that all have, at the longest length."""
-        splits = [split for split in (self.train, self.val) if split]
-        rows = self.train.rows(np.arange(size) % self.train.count)
-        lengths = {name: max(split.longest(name) for split in splits) for name in rows[0]}
         # Only one row is stretched: a batch with no padding at all lets a model skip its mask.
-        rows[0] = {name: np.resize(values, lengths[name]) for name, values in rows[0].items()}
+        stretched = {}
+        for name, values in self.train.rows(np.arange(1))[0].items():
+            stretched[name] = np.resize(values, max(split.longest(name) for split in self._splits))
+        require_batch_fits(size, self.task.collate([stretched], self.encoding, ["example/0"]))
+
+        rows = [stretched, *self.train.rows(np.arange(1, size) % self.train.count)]
         return self.task.collate(rows, self.encoding, [f"example/{index}" for index in range(size)])
 
     def count_tokens(self, batch: dict[str, Tensor]) -> int:

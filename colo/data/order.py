@@ -19,15 +19,15 @@ def permute(places: np.ndarray, count: int, key: str) -> np.ndarray:
     A Feistel network permutes the numbers below a power of four; applying it again to whatever lands beyond `count`
     leaves a permutation of the smaller range.
     """
-    half = np.uint64(max(3, ((count - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
+    half_bits = np.uint64(max(3, ((count - 1).bit_length() + 1) // 2))
+    half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
     keys = [np.uint64(xxhash.xxh3_64_intdigest(key.encode(), seed=index)) for index in range(_ROUNDS)]
     result = places.astype(np.uint64)
-    pending = np.arange(len(result))
+    pending = np.arange(len(result))  # the places whose result is not yet below `count`
     while pending.size:
-        left, right = result[pending] >> half, result[pending] & mask
+        left, right = result[pending] >> half_bits, result[pending] & half_mask
         for round_key in keys:
-            left, right = right, left ^ (_mix(right + round_key) & mask)
-        result[pending] = (left << half) | right
+            left, right = right, left ^ (_mix(right + round_key) & half_mask)
+        result[pending] = (left << half_bits) | right
         pending = pending[result[pending] >= count]
     return result.astype(np.int64)

@@ -14,23 +14,28 @@ from colo.pipeline.micro_batches import GlobalBatch
 
 
 class OwnRows(GlobalBatch):
-    """Making one builds the ``expected`` runs of rows, and may be done on any thread. Then call `count`."""
+    """This rank's view of one global batch.
+
+    Making one builds the ``expected`` ranges of rows, and may be done on any thread. Then call `count`, on every rank.
+    """
 
     def __init__(self, selection: Selection, expected: Iterable[range], device: torch.device) -> None:
         self._selection, self._device = selection, device
         self._built = {rows: self._build(rows) for rows in dict.fromkeys(expected)}
-        self._any = next(iter(self._built.values()))
-        self.row_dims = [0] * len(self._any)
+        self._example = next(iter(self._built.values()))
+        self.row_dims = [0] * len(self._example)
         self.tokens = 0
 
     def count(self, count_targets: Callable[[dict[str, Tensor]], Tensor]) -> OwnRows:
         """Collective: learn every row's number of targets, and the number of tokens in all, from those who built it."""
-        # Each row's targets, and each run's tokens under its first row. Ranks that built the same run agree on both.
+        # [2, rows]: each row's targets, and each range's tokens under its first row. Ranks that built the same range
+        # agree on both, and all others leave zeros, so the maximum over ranks is the whole table.
         table = torch.zeros(2, len(self._selection.places), dtype=torch.long)
+        own_targets, own_tokens = table
         for rows, batch in self._built.items():
             if rows:
-                table[0, rows.start : rows.stop] = count_targets(batch)
-                table[1, rows.start] = self._selection.corpus.count_tokens(batch)
+                own_targets[rows.start : rows.stop] = count_targets(batch)
+                own_tokens[rows.start] = self._selection.corpus.count_tokens(batch)
         counts, tokens = Group.world().maximum(table).numpy()
         self.counts, self.tokens = counts, int(np.sum(tokens))
         return self
@@ -39,7 +44,8 @@ class OwnRows(GlobalBatch):
         return self._built[rows] if rows in self._built else self._build(rows)
 
     def outline(self, rows: int) -> dict[str, Tensor]:
-        return {name: values.new_zeros(()).expand(rows, *values.shape[1:]) for name, values in self._any.items()}
+        """A batch of the right shapes that takes no memory."""
+        return {name: values.new_zeros(()).expand(rows, *values.shape[1:]) for name, values in self._example.items()}
 
     def _build(self, rows: range) -> dict[str, Tensor]:
         batch = self._selection.batch(rows)

@@ -3,12 +3,13 @@
 import codecs
 from dataclasses import dataclass
 
+from colo.data.limits import MAX_SEQ_LEN
 from colo.errors import ColoError
 
 
 @dataclass(frozen=True)
 class Data:
-    """Where the rows are, and how to read them. See docs/data.md."""
+    """Where the rows are, and how to read them. docs/data.md describes each key."""
 
     path: str | None = None
     val_path: str | None = None
@@ -30,8 +31,28 @@ class Data:
     delimiter: str | None = None
     quoted: bool | None = None
     cache_dir: str | None = None
+    chat_template: str | None = None
+    ignore_columns: tuple[str, ...] = ()
+    ignore_labels: tuple[str | int, ...] = ()
 
     def __post_init__(self) -> None:
+        # The config gives lists, and a tab is hard to type.
+        object.__setattr__(self, "ignore_columns", tuple(self.ignore_columns))
+        object.__setattr__(self, "ignore_labels", tuple(self.ignore_labels))
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        self._check_sizes()
+        self._check_file_settings()
+
+    def named_columns(self) -> dict[str, str]:
+        """The columns that the user named, by their role: `{"text": "body"}` for `data.text_column=body`."""
+        named = {}
+        for key, name in vars(self).items():
+            if key.endswith("_column") and name is not None:
+                named[key.removesuffix("_column")] = str(name)
+        return named
+
+    def _check_sizes(self) -> None:
         if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
             raise ColoError(
                 f"data.val_fraction={self.val_fraction} is not a share of the rows. "
@@ -39,8 +60,10 @@ class Data:
             )
         if self.seq_len is not None and self.seq_len < 2:
             raise ColoError(f"data.seq_len={self.seq_len} leaves nothing to predict. Use 2 or more.")
-        if self.delimiter in ("tab", "\\t"):
-            object.__setattr__(self, "delimiter", "\t")
+        if self.seq_len is not None and self.seq_len > MAX_SEQ_LEN:
+            raise ColoError(f"data.seq_len={self.seq_len} is past the limit of {MAX_SEQ_LEN:,} tokens. Lower it.")
+
+    def _check_file_settings(self) -> None:
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ColoError(f"data.delimiter={self.delimiter!r} cannot part cells. Give one character, or 'tab'.")
         if self.encoding is not None:
@@ -50,14 +73,8 @@ class Data:
                 raise ColoError(
                     f"data.encoding={self.encoding} is not a known encoding. Use a name such as utf-8 or cp1252."
                 ) from None
-        for key in ("path", "val_path"):
-            if getattr(self, key) == "":
+        for key, path in (("path", self.path), ("val_path", self.val_path)):
+            if path == "":
                 raise ColoError(f"data.{key} is empty. Give a file, a folder or a glob, or leave it unset.")
-
-    def named_columns(self) -> dict[str, str]:
-        """The columns that the user named, by their role."""
-        return {
-            key.removesuffix("_column"): str(name)
-            for key, name in vars(self).items()
-            if key.endswith("_column") and name is not None
-        }
+        if self.chat_template == "":
+            raise ColoError("data.chat_template is empty. Give a template's file, or leave it unset.")

@@ -12,11 +12,13 @@ from typing import Any
 
 import xxhash
 
-from colo.data import arrow
-from colo.data.json_files import read_json
-from colo.data.rows import Columns, Row
+from colo.data import arrow, split_names
+from colo.data.columns import Columns
+from colo.data.json_files import holds_json_rows, read_json
+from colo.data.rows import Row
 from colo.data.settings import Data
-from colo.data.tables import read_table
+from colo.data.split_names import VALIDATION_SPLITS
+from colo.data.tables import holds_table_rows, read_table
 from colo.data.text import read_plain_text, suffix_of
 from colo.errors import ColoError
 
@@ -25,13 +27,13 @@ logger = logging.getLogger(__name__)
 _JSON = {".json", ".jsonl", ".ndjson", ".jsonlines"}
 _TABLES = {".csv", ".tsv", ".tab", ".psv"}
 _PARQUET = {".parquet", ".pq"}
+_ARROW = {".arrow", ".feather"}
 _TEXT = {".txt", ".text", ".md", ".rst"}
 _IMAGES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
-_UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".zst", ".arrow", ".pkl", ".npy", ".pt"}
-_KNOWN = _JSON | _TABLES | _PARQUET | _TEXT
-_NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
-_VALIDATION_SPLITS = ("validation", "valid", "val", "dev")
-_SPLIT_OF = {word: word for word in ("train", *_VALIDATION_SPLITS, "test")} | {"training": "train", "testing": "test"}
+_UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".zst", ".pkl", ".npy", ".pt"}
+# What is picked up from a folder.
+_DATA = _JSON | _TABLES | _PARQUET | _TEXT
+_NAMES_OF_NO_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 
 
 class Source(ABC):
@@ -40,7 +42,8 @@ class Source(ABC):
     name: str
 
     @abstractmethod
-    def rows(self, columns: Columns, data: Data) -> Iterator[Row]: ...
+    def rows(self, columns: Columns, data: Data) -> Iterator[Row]:
+        """Every row, read afresh on each call."""
 
     @abstractmethod
     def digest(self) -> str:
@@ -56,6 +59,7 @@ def _unreadable(path: Path, error: OSError) -> ColoError:
 
 
 def digest_files(files: Iterable[tuple[str, Path]]) -> str:
+    """A hash of the files' content. Each comes with whatever else decides its meaning, such as its suffix."""
     digest = xxhash.xxh3_128()
     for meaning, path in files:
         try:
@@ -70,25 +74,17 @@ def digest_files(files: Iterable[tuple[str, Path]]) -> str:
 
 @dataclass
 class Files(Source):
+    """Files of text or records, in any mixture of formats."""
+
     name: str
     paths: list[Path]
 
     def rows(self, columns: Columns, data: Data) -> Iterator[Row]:
         for path in self.paths:
-            suffix = suffix_of(path)
-            if suffix in _UNREADABLE or suffix in _IMAGES:
-                raise ColoError(
-                    f"{path}: this task cannot read {suffix} files. Give text, JSON Lines, JSON, CSV, TSV or "
-                    "Parquet; for a folder of images, use task=image_classification."
-                )
-            if suffix in _JSON:
-                yield from read_json(path, columns, data.encoding)
-            elif suffix in _PARQUET:
-                yield from arrow.read_parquet(path, columns)
-            elif suffix in _TABLES or data.delimiter or columns.named or not (kind := columns.plain_text_kind()):
-                yield from read_table(path, columns, data)
-            else:
-                yield from read_plain_text(path, kind, data.encoding)
+            folder = path.parent
+            for row in _read_file(path, columns, data):
+                row.folder = folder
+                yield row
 
     def digest(self) -> str:
         return digest_files((suffix_of(path), path) for path in self.paths)
@@ -100,8 +96,35 @@ class Files(Source):
             raise _unreadable(error.filename, error) from None
 
 
+def _read_file(path: Path, columns: Columns, data: Data) -> Iterator[Row]:
+    suffix = suffix_of(path)
+    if suffix in _UNREADABLE or suffix in _IMAGES:
+        raise ColoError(
+            f"{path}: this task cannot read {suffix} files. Give text, JSON Lines, JSON, CSV, TSV or Parquet; save a "
+            "spreadsheet as CSV UTF-8; for a folder of images, use task=image_classification."
+        )
+    if suffix in _JSON:
+        return read_json(path, columns, data.encoding)
+    if suffix in _PARQUET:
+        return arrow.read_parquet(path, columns)
+    if suffix in _ARROW:
+        return arrow.read_arrow(path, columns)
+    if suffix in _TABLES or data.delimiter:
+        return read_table(path, columns, data)
+
+    # The suffix settles nothing. Records that were taken for plain text would train with no error.
+    if holds_json_rows(path, columns, data.encoding):
+        return read_json(path, columns, data.encoding)
+    kind = columns.plain_text_kind()
+    if kind is None or columns.named or holds_table_rows(path, columns, data):
+        return read_table(path, columns, data)
+    return read_plain_text(path, kind, data.encoding)
+
+
 @dataclass
 class ImageFolder(Source):
+    """Image files, each with the class that its folder names."""
+
     name: str
     classes: dict[Path, str]
 
@@ -115,6 +138,8 @@ class ImageFolder(Source):
 
 @dataclass
 class HubDataset(Source):
+    """One split of a `datasets` dataset, from the hub or from `save_to_disk`."""
+
     name: str
     dataset: Any
 
@@ -151,27 +176,57 @@ class Embedded(Source):
 
 
 def find_sources(data: Data, images: bool) -> tuple[Source, Source | None]:
-    """The training rows, and the validation rows if they are kept apart."""
-    splits: dict[str, Source] = _splits(data.path, "path", data, images) if data.path else {"train": Embedded()}
+    """The training rows, and the validation rows if they are kept apart. `images` says that the task reads them."""
+    splits: dict[str, Source] = {"train": Embedded()}
+    if data.path:
+        splits = _splits(data.path, "path", data, images)
     train = _pick(splits, data.split, ("train",), "split")
+    val = _find_validation(data, splits, images)
+    if val is train and not data.val_split:
+        val = None
+
+    if unused := [name for name, source in splits.items() if source is not train and source is not val]:
+        logger.info("Splits of %s that are not used: %s.", data.path, ", ".join(unused))
+    if isinstance(train, Files) and isinstance(val, Files):
+        train = _without_files_of(val, train)
+    if isinstance(train, Files):
+        split_names.warn_of_held_out_files(train.name, train.paths)
+    return train, val
+
+
+def _find_validation(data: Data, splits: dict[str, Source], images: bool) -> Source | None:
+    """`splits` are those of `data.path`."""
+    has_own_split = not splits.keys().isdisjoint(VALIDATION_SPLITS)
     if data.val_path:
         splits = _splits(data.val_path, "val_path", data, images)
-    elif not data.val_split and (data.val_fraction is not None or not splits.keys() & set(_VALIDATION_SPLITS)):
-        return train, None
-    val = _pick(splits, data.val_split, (*_VALIDATION_SPLITS, "test"), "val_split")
-    return train, None if val is train and not data.val_split else val
+    elif not data.val_split and (data.val_fraction is not None or not has_own_split):
+        return None
+    return _pick(splits, data.val_split, (*VALIDATION_SPLITS, "test"), "val_split")
+
+
+def _without_files_of(val: Files, train: Files) -> Files:
+    """`data.val_path` may name a file inside the folder of `data.path`. To name the same files twice is a choice."""
+    held_out = {path.resolve() for path in val.paths}
+    kept = [path for path in train.paths if path.resolve() not in held_out]
+    if not kept or len(kept) == len(train.paths):
+        return train
+    logger.info("%s is for validation, so it is not trained on with the rest of %s.", val.name, train.name)
+    return Files(train.name, kept)
 
 
 def _pick(splits: dict[str, Source], name: str | None, usual: tuple[str, ...], key: str) -> Source:
-    for candidate in (name,) if name else usual:
+    """The split that the user named in `data.<key>`, or else the first of the usual ones, or else the only one."""
+    wanted = (name,) if name else usual
+    for candidate in wanted:
         if candidate in splits:
             return splits[candidate]
     if name is None and len(splits) == 1:
         return next(iter(splits.values()))
-    raise ColoError(f"There is no split {name or usual[0]!r}, only {list(splits)}. Choose one with data.{key}.")
+    raise ColoError(f"There is no split {wanted[0]!r}, only {list(splits)}. Choose one with data.{key}.")
 
 
 def _splits(given: str, key: str, data: Data, images: bool) -> dict[str, Source]:
+    """The splits of what `data.<key>` gives. Whatever is not divided is one split called `train`."""
     path = Path(given).expanduser()
     if path.is_file():
         return {"train": Files(given, [path])}
@@ -179,29 +234,43 @@ def _splits(given: str, key: str, data: Data, images: bool) -> dict[str, Source]
         loaded = arrow.load_splits(str(path), data.subset, key)
         return {split: HubDataset(f"{given} ({split})", rows) for split, rows in loaded.items()}
     if not path.is_dir():
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
-        files = list(dict.fromkeys(file for match in matches for file in (_walk(match) if match.is_dir() else [match])))
-        if not files:
-            problem = "is not a regular file" if path.exists() else f"matches no file (looking from {Path.cwd()})"
-            raise ColoError(f"data.{key}={given} {problem}. Give a file, a folder or a glob.")
-        pictures = {file: file.absolute().parent.name for file in files if file.suffix.lower() in _IMAGES}
-        return {"train": ImageFolder(given, pictures) if images and pictures else Files(given, files)}
+        return {"train": _glob_source(given, key, images)}
     files = _walk(path)
-    if images and (found := [file for file in files if file.suffix.lower() in _IMAGES]):
-        return _image_splits(path, found)
+    if images and (pictures := _pictures(files)):
+        return _image_splits(path, pictures)
     return _file_splits(path, files, key)
 
 
 def _could_be_hub_name(name: str) -> bool:
+    """`owner/name` could be, unless it has a data file's suffix or `owner` is a folder here."""
     path = Path(name)
     return (
         re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
-        and suffix_of(path) not in _KNOWN | _UNREADABLE
+        and suffix_of(path) not in _DATA | _ARROW | _UNREADABLE
         and not (len(path.parts) == 2 and path.parent.is_dir())
     )
 
 
+def _glob_source(given: str, key: str, images: bool) -> Source:
+    pattern = Path(given).expanduser()
+    files: list[Path] = []
+    for match in sorted(map(Path, glob.glob(str(pattern), recursive=True))):
+        files += _walk(match) if match.is_dir() else [match]
+    files = list(dict.fromkeys(files))
+    if not files:
+        problem = "is not a regular file" if pattern.exists() else f"matches no file (looking from {Path.cwd()})"
+        raise ColoError(f"data.{key}={given} {problem}. Give a file, a folder or a glob.")
+    if images and (pictures := _pictures(files)):
+        if key == "path":
+            # An image's own name and its class's say nothing of its split.
+            above_classes = {file.absolute().parent.parent for file in pictures}
+            split_names.warn_of_held_out_files(given, sorted(above_classes))
+        return ImageFolder(given, {file: file.absolute().parent.name for file in pictures})
+    return Files(given, files)
+
+
 def _walk(folder: Path) -> list[Path]:
+    """Every file below `folder` but the hidden ones and Office's lock files. Links are followed, but not in circles."""
     files: list[Path] = []
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -214,51 +283,35 @@ def _walk(folder: Path) -> list[Path]:
     return sorted(files)
 
 
+def _pictures(files: list[Path]) -> list[Path]:
+    return [file for file in files if file.suffix.lower() in _IMAGES]
+
+
+def _is_data(file: Path) -> bool:
+    # A folder from `save_to_disk` keeps its rows in `data-*.arrow`, beside its state and its caches.
+    if (file.name == "state.json" or file.suffix == ".arrow") and arrow.is_saved_dataset(file.parent):
+        return file.name.startswith("data-")
+    return suffix_of(file) in _DATA and file.stem.lower() not in _NAMES_OF_NO_DATA
+
+
 def _file_splits(folder: Path, files: list[Path], key: str) -> dict[str, Source]:
-    usable = [file for file in files if suffix_of(file) in _KNOWN and file.stem.lower() not in _NOT_DATA]
+    usable = [file for file in files if _is_data(file)]
     if not usable:
         raise ColoError(
             f"data.{key}={folder} holds no text, JSON Lines, JSON, CSV, TSV or Parquet file among its {len(files)} "
-            f"files. Name other text files by a glob, such as '{folder}/**/*.py'; for images, use "
+            f"files. Name other files by a glob, such as '{folder}/**/*.py'; for images, use "
             "task=image_classification."
         )
     if skipped := sorted(set(files) - set(usable)):
         logger.info("%s: passing over %d files that are not data, such as %s.", folder, len(skipped), skipped[0].name)
-    groups: dict[str | None, list[Path]] = {}
-    for file in usable:
-        words = re.split(r"[^a-z]+", str(file.relative_to(folder)).lower())
-        groups.setdefault(next((_SPLIT_OF[word] for word in words if word in _SPLIT_OF), None), []).append(file)
-    if None in groups and "train" in groups and len(groups) > 2:
-        logger.warning(
-            "%s is read whole, test and validation files too, because %s names no split. If the folder is split, "
-            "move that file, or set data.path and data.val_path to the files.",
-            folder,
-            groups[None][0].name,
-        )
-    # Only a folder in which every file names its split is taken as split: one stray "test" in a name is not.
-    if None in groups or "train" not in groups or len(groups) == 1:
+    divided = split_names.divide_files(usable)
+    if divided is None:
         return {"train": Files(str(folder), usable)}
-    return {str(split): Files(f"{folder} ({split})", paths) for split, paths in groups.items()}
+    return {split: Files(f"{folder} ({split})", paths) for split, paths in divided.items()}
 
 
 def _image_splits(folder: Path, files: list[Path]) -> dict[str, Source]:
-    parts = {file: file.relative_to(folder).parts for file in files}
-    tops = {names[0].lower() for names in parts.values()}
-    # One folder called "train" among others is a class of vehicle.
-    if not (tops <= _SPLIT_OF.keys() or len(tops & _SPLIT_OF.keys()) > 1):
-        for file, names in parts.items():
-            if len(names) == 1:
-                raise ColoError(
-                    f"{file} is in no class's folder. Arrange images as {folder}/<class>/<image>, or give a table "
-                    "with the columns 'image' and 'label'."
-                )
-        return {"train": ImageFolder(str(folder), {file: names[0] for file, names in parts.items()})}
-    splits: dict[str, dict[Path, str]] = {}
-    for file, names in parts.items():
-        if len(names) < 3 or names[0].lower() not in _SPLIT_OF:
-            raise ColoError(
-                f"{folder} is divided into splits, but {file} is not at <split>/<class>/<image>. Move it, or set "
-                "data.path to the folder that holds the training classes."
-            )
-        splits.setdefault(_SPLIT_OF[names[0].lower()], {})[file] = names[1]
-    return {split: ImageFolder(f"{folder} ({split})", classes) for split, classes in splits.items()}
+    divided = split_names.divide_images(folder, files)
+    if divided.keys() == {"train"}:
+        return {"train": ImageFolder(str(folder), divided["train"])}
+    return {split: ImageFolder(f"{folder} ({split})", classes) for split, classes in divided.items()}

@@ -16,7 +16,7 @@ from colo.data.rows import MAX_RECORD_CHARS, Row, too_large
 from colo.errors import ColoError
 
 COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-PIECE_CHARS = 2**14
+PIECE_CHARS = 2**14  # the most of a long text that is tokenized at once
 _LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
@@ -28,6 +28,7 @@ def suffix_of(path: Path) -> str:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's content, decompressed if its suffix says so."""
     opener = COMPRESSIONS.get(path.suffix.lower(), open)
     try:
         with opener(path, "rb") as stream:
@@ -40,9 +41,11 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     """The file without its byte-order mark, and with every line end as a line feed."""
     with open_bytes(path) as stream:
-        marked = json.detect_encoding(stream.read(4))
+        # The standard library's reader of byte-order marks is in `json`. It answers "utf-8" where there is none.
+        detected = json.detect_encoding(stream.read(4))
         stream.seek(0)
-        encoding = encoding if encoding and marked == "utf-8" else marked
+        if encoding is None or detected != "utf-8":
+            encoding = detected
         text = io.TextIOWrapper(stream, encoding)
         try:
             yield text
@@ -56,6 +59,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
 
 
 def _first_undecodable_line(stream: IO[str]) -> int:
+    """A decoding error gives a place in the decoder's own block, so the file is read again to find the line."""
     line = 1
     while block := stream.read(PIECE_CHARS):
         before, found, _ = block.partition("\ufffd")
@@ -66,6 +70,7 @@ def _first_undecodable_line(stream: IO[str]) -> int:
 
 
 def lines_of(stream: IO[str], path: Path) -> Iterator[str]:
+    """The stream's lines. One past the limit is refused before it is read whole."""
     number = 0
     while line := stream.readline(MAX_RECORD_CHARS + 2):
         number += 1
@@ -87,8 +92,10 @@ def cut_point(text: str, start: int = 0) -> int:
 
 
 def read_plain_text(path: Path, kind: str, encoding: str | None) -> Iterator[Row]:
-    """The file as one document that ends in one line feed."""
-    line, first, held = 1, True, ""
+    """The file as one document that ends in one line feed, in pieces so that it may be of any size."""
+    held = ""  # what has been read and not yet given out
+    line = 1  # where that starts
+    first = True
     with open_text(path, encoding) as stream:
         while block := stream.read(PIECE_CHARS):
             held += block
@@ -101,6 +108,7 @@ def read_plain_text(path: Path, kind: str, encoding: str | None) -> Iterator[Row
             while len(held) > 2 * PIECE_CHARS:
                 cut = cut_point(held)
                 yield Row(f"{path}, line {line}", kind, {"text": held[:cut]}, first, last=False)
-                line, first, held = line + held.count("\n", 0, cut), False, held[cut:]
+                line += held.count("\n", 0, cut)
+                held, first = held[cut:], False
     if held.strip() or not first:
         yield Row(f"{path}, line {line}", kind, {"text": held.rstrip("\n") + "\n"}, first)

@@ -4,6 +4,6 @@ Start with `job`, which holds a run's components, and then read `trainer`, the l
 the rest to `evaluation`, `divergence`, `records`, `stopping` and `ending`. `check` is `mode=check`.
 """
 
-from colo.job.job import Job, Ready, TrainSettings, get_ready, show_plan
+from colo.job.job import Job, Ready, TrainSettings, get_ready, show_data, show_plan
 
-__all__ = ["Job", "Ready", "TrainSettings", "get_ready", "show_plan"]
+__all__ = ["Job", "Ready", "TrainSettings", "get_ready", "show_data", "show_plan"]

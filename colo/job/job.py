@@ -14,6 +14,7 @@ from colo.checkpoint import CheckpointSettings, ExportSettings
 from colo.checkpoint.folder import Checkpoint
 from colo.checkpoint.resume import RunIdentity, find_resumable
 from colo.data import Corpus, Data
+from colo.data.limits import MAX_BATCH_ROWS
 from colo.engine import Engine, make_plan, prepare
 from colo.engine.setup import Setup
 from colo.errors import ColoError
@@ -21,11 +22,12 @@ from colo.models.built import BuiltModel, ModelSource
 from colo.optim import SGD, AdamW, Schedule
 from colo.planner.plan import Plan
 from colo.tasks import Task, example_batch, load_corpus
+from colo.tasks.preview import show_corpus
 from colo.tracking import WandB
 
 logger = logging.getLogger(__name__)
 
-MODES = ("train", "plan", "check")
+MODES = ("train", "plan", "check", "data")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class TrainSettings:
                 continue
             if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
                 raise ColoError(f"train.{name}={value} must be a whole number, {minimum} or more.")
+        if self.batch_size > MAX_BATCH_ROWS:
+            raise ColoError(f"train.batch_size={self.batch_size} is past the limit of {MAX_BATCH_ROWS:,}. Lower it.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +140,11 @@ def show_plan(job: Job) -> dict[str, Any]:
     plan.save(job.run_dir / "plan.json")
     print(f"{plan.explain()}\n\nSaved as {job.run_dir / 'plan.json'}", flush=True)
     return plan.to_dict()
+
+
+def show_data(job: Job) -> dict[str, Any]:
+    """`mode=data`: prints a few encoded rows, and the counts and lengths of all, which it returns. Builds no model."""
+    return show_corpus(load_corpus(job.data, job.task, job.model, job.setup.seed))
 
 
 def _build_model(job: Job, corpus: Corpus | None) -> BuiltModel:

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from colo.job.job import Job, Ready, get_ready, show_plan
+from colo.job.job import Job, Ready, get_ready, show_data, show_plan
 from colo.launch.child import Abort
 from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.processes import import_for_children, preload, run_in_children
@@ -38,6 +38,8 @@ def launch(job: Job, timeout_s: float, on_ready: Callable[[], None], isolated: b
     with explaining_a_full_disk(job.run_dir), claim(job.run_dir):
         if job.mode == "plan":
             return _without_ranks(show_plan, job, isolated)
+        if job.mode == "data":
+            return _without_ranks(show_data, job, isolated)
         require_devices(job, size)
         if size == 1 and not isolated:
             return _run_in_this_process(job, timeout_s, on_ready)

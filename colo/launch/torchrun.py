@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from colo.errors import ColoError
-from colo.job.job import Job, show_plan
+from colo.job.job import Job, show_data, show_plan
 from colo.launch.child import exit_at_once
 from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.preparation import NO_LIMIT, get_ready_together
@@ -62,6 +62,8 @@ class World:
         """Run the job, and return its summary. Rank 0 calls `on_ready` once the job has passed its checks."""
         if job.mode == "plan":
             return show_plan(job) if self.rank == 0 else {}
+        if job.mode == "data":
+            return show_data(job) if self.rank == 0 else {}
         if job.setup.mesh.size != self.size:
             raise ColoError(
                 f"mesh={job.setup.mesh} has {job.setup.mesh.size} ranks, but torchrun started {self.size}. "

@@ -1,4 +1,8 @@
-"""What a model is trained to do: the rows that each task reads, and the batches that it makes."""
+"""What a model is trained to do: the rows that each task reads, and the batches that it makes.
+
+Start with `Task` in `base.py`, and then `load_corpus` in `loading.py`, which joins a task to the user's files. The
+tasks are in `language.py` and `classification.py`. A conversation becomes ids and targets in `chat.py`.
+"""
 
 from colo.tasks.base import Task
 from colo.tasks.classification import ImageClassification, TextClassification

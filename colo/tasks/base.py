@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -24,47 +24,62 @@ class ModelLimits:
 
     vocab_size: int | None = None
     max_positions: int | None = None
-    can_extrapolate: bool = False
+    can_extrapolate: bool = False  # it takes more than `max_positions`, as with rotary positions
     pad_id: int | None = None
     label_names: tuple[str, ...] | None = None
     image_size: tuple[int, int] | None = None
     channels: int = 3
-    image_processor: str | None = None
+    image_processor: str | None = None  # the folder or hub id that has one
     trust_remote_code: bool = False
 
 
 class Model(Protocol):
+    """The part of a `ModelSource` that loading data needs."""
+
     @property
     def tokenizer_source(self) -> str | None: ...
 
     def limits(self) -> ModelLimits: ...
 
 
+@runtime_checkable
+class _HasLogits(Protocol):
+    logits: Tensor
+
+
 class Label(NamedTuple):
-    number: int
-    first_seen: str
+    """One spelling of a label in one source."""
+
+    number: int  # its place in the order of arrival, which is what the cache holds
+    first_seen: str  # the file and line
     rows: int
 
 
 class Tally:
-    """What encoding saw: how many rows met each fate, where the first one was, and the labels in order of arrival."""
+    """What encoding saw. It is cached with the rows, so that a later run can say the same.
+
+    A *fate* is something that befell a row, such as `truncated`; `report.py` lists them.
+    """
 
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.first: dict[str, str] = {}
+        self.counts: Counter[str] = Counter()  # the rows that met each fate
+        self.first: dict[str, str] = {}  # where the first of them is
         self.labels: dict[str, Label] = {}
-        self.stop_token_ids: set[int] = set()
+        self.stop_token_ids: set[int] = set()  # the tokens that end the answers
 
-    def note(self, fate: str, row: Row) -> None:
+    def note(self, fate: str, row: Row, detail: str | None = None) -> None:
         self.counts[fate] += 1
-        self.first.setdefault(fate, row.where)
+        self.first.setdefault(fate, f"{row.where} ({detail})" if detail else row.where)
 
 
 class Task(ABC):
+    """An objective's side of the data. `encode` runs once for each row, into the cache, and `collate` on each batch."""
+
     name: ClassVar[str]
-    forms: ClassVar[tuple[Form, ...]]
-    longest_row: ClassVar[int] = 512
+    forms: ClassVar[tuple[Form, ...]]  # a row is read by the first of these whose columns it has
+    longest_row: ClassVar[int] = 512  # in tokens, for text that is not packed, unless `data.seq_len` says otherwise
     classifies: ClassVar[bool] = False
+    # From the model's output and its batch, figures that are summed over the rows.
     metrics: Callable[[Any, Batch], dict[str, Tensor]] | None = None
 
     @abstractmethod
@@ -83,6 +98,7 @@ class Task(ABC):
         """Refuse an encoding that this task cannot use."""
 
     def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> Batch:
+        """The rows as tensors of [rows, longest], padded on the right. Each row's seed drives its random choices."""
         fills = {"input_ids": encoding.pad_id, "labels": IGNORE}
         batch = {name: pad([row[name] for row in rows], fills.get(name, 0)) for name in rows[0]}
         batch["attention_mask"] = pad([np.ones(len(row["input_ids"]), np.int64) for row in rows], 0)
@@ -94,14 +110,18 @@ class Task(ABC):
         return {"input_ids": ids, "labels": ids}
 
     def count_targets(self, batch: Batch) -> Tensor:
-        """Each row's number of loss targets."""
+        """Each row's number of loss targets: [rows]."""
         return (batch["labels"] != IGNORE).reshape(len(batch["labels"]), -1).sum(1)
 
     def count_tokens(self, batch: Batch) -> int:
-        return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
+        """The batch's tokens without its padding, for throughput."""
+        if "attention_mask" in batch:
+            return int(batch["attention_mask"].sum())
+        return batch["input_ids"].numel()
 
 
 def pad(rows: Sequence[np.ndarray], fill: int) -> Tensor:
+    """Rows of any lengths as [rows, longest], filled on the right."""
     padded = np.full((len(rows), max(map(len, rows))), fill, np.int64)
     for index, row in enumerate(rows):
         padded[index, : len(row)] = row
@@ -109,7 +129,10 @@ def pad(rows: Sequence[np.ndarray], fill: int) -> Tensor:
 
 
 def logits_of(output: Any) -> Tensor | None:
-    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    """The logits in what a model returned, if any. A user's model may return any object."""
+    if isinstance(output, Mapping):
+        return output.get("logits")
+    return output.logits if isinstance(output, _HasLogits) else None
 
 
 def tokenizer_of(encoding: Encoding) -> Tokenizer:

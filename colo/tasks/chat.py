@@ -1,124 +1,111 @@
-"""Conversations as ids, with the assistant's turns marked."""
+"""Conversations as token ids, with the assistant's turns marked as the targets.
 
-import json
+`messages.py` reads a row as a conversation, `turns.py` finds the turns in the template's text, and this file turns that
+text into ids.
+"""
+
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from colo.data.rows import Row
-from colo.data.tokenizer import Pretrained, Tokenizer
+from colo.data.tokenizer import Tokenizer
+from colo.tasks.base import Tally
+from colo.tasks.chat_template import ChatTemplate
 from colo.tasks.encode import end_of_text
+from colo.tasks.messages import REASONING_FIELDS, Conversation, read_conversation
+from colo.tasks.turns import Transcript, transcribe
 
-# For a tokenizer with no template of its own. `_plain` makes the same text, and the export carries this.
+# For a tokenizer with no template of its own. `_encode_plainly` makes the same text, and the export carries this.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ':\\n' + message.content }}"
     "{{ (eos_token or '\\n') if message.role == 'assistant' else '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-Message = dict[str, Any]
 
 
-def has_message_lists(row: Row) -> bool:
-    """Whether a row's prompt and completion are lists of messages, which a table's cells spell in JSON."""
-    return isinstance(row.values["prompt"], list) or all(
-        _spells_messages(row.values[role]) for role in ("prompt", "completion")
-    )
+class ChatEncoder:
+    """Encodes the conversations of one source, and notes in `tally` what it meets."""
+
+    def __init__(self, tokenizer: Tokenizer, tally: Tally) -> None:
+        self._tokenizer, self._tally = tokenizer, tally
+        self._template: ChatTemplate | None = None
+        if tokenizer.has_chat_template:
+            self._markers = tokenizer.markers()
+            self._template = ChatTemplate(tokenizer.as_transformers(), list(self._markers))
+
+    def encode(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
+        """The row's ids, and for each whether it is a target."""
+        conversation = read_conversation(row)
+        if not conversation.answers:
+            ids, is_target = np.zeros(0, np.int32), np.zeros(0, bool)
+        elif self._template is None:
+            ids, is_target = self._encode_plainly(row, conversation)
+        else:
+            transcript = transcribe(row, conversation, self._template)
+            self._tally.stop_token_ids.update(self._markers[marker] for marker in transcript.stop_markers)
+            ids, is_target = self._encode_transcript(row, transcript)
+        for fate in conversation.notes:
+            self._tally.note(fate, row)
+        return ids, is_target
+
+    def _encode_transcript(self, row: Row, transcript: Transcript) -> tuple[np.ndarray, np.ndarray]:
+        text = row.as_text(transcript.text, "the conversation")
+        if located := self._tokenizer.encode_with_spans(text):
+            ids, places = located
+            # A token is a target if it overlaps a turn. Some tokenizers give a space no width, so each counts as one.
+            starts, ends = places[:, 0], np.maximum(places[:, 1], places[:, 0] + 1)
+            is_target = np.zeros(len(ids), bool)
+            for start, end in transcript.spans:
+                is_target |= (starts < end) & (ends > start)
+            return ids, is_target
+
+        # This tokenizer cannot say where its tokens lie, so context and turns, which alternate, are encoded apart.
+        cuts = [0]
+        for span in transcript.spans:
+            cuts += span
+        pieces = self._tokenizer.encode([text[start:end] for start, end in pairwise([*cuts, len(text)])])
+        marks = [np.full(len(piece), number % 2 == 1) for number, piece in enumerate(pieces)]
+        return np.concatenate(pieces), np.concatenate(marks)
+
+    def _encode_plainly(self, row: Row, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
+        _require_only_text(row, conversation)
+        tokenizer = self._tokenizer
+        ids = list(tokenizer.prefix)
+        is_target = [False] * len(ids)
+        for index, message in enumerate(conversation.messages):
+            if message["role"] == "assistant":
+                header, body = tokenizer.encode(["assistant:\n", message["content"]])
+                turn = body.tolist() + end_of_text(tokenizer)
+            else:
+                header, body = tokenizer.encode([message["role"] + ":\n", message["content"] + "\n"])
+                turn = body.tolist()
+            ids += header.tolist() + turn
+            is_target += [False] * len(header) + [index in conversation.answers] * len(turn)
+        if tokenizer.eos_id is not None:
+            self._tally.stop_token_ids.add(tokenizer.eos_id)
+        return np.array(ids), np.array(is_target)
 
 
-def _spells_messages(cell: Any) -> bool:
-    try:
-        first = json.loads(cell)[0] if isinstance(cell, str) and cell.lstrip().startswith("[") else None
-    except (ValueError, IndexError, RecursionError):
-        return False
-    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+def _require_only_text(row: Row, conversation: Conversation) -> None:
+    """The plain template has a place for nothing but roles and their texts."""
+    require_no_template_columns(row)
+    for message, source in zip(conversation.messages, conversation.sources, strict=True):
+        for name in ("tool_calls", *REASONING_FIELDS):
+            if message.get(name):
+                raise row.error(
+                    f"the '{name}' of {source} need a chat template, and this tokenizer has none. "
+                    "Use a chat model's tokenizer, or set data.chat_template."
+                )
 
 
-def read_messages(row: Row, column: str) -> list[Message]:
-    messages = []
-    for number, item in enumerate(row.items(column), 1):
-        fields = {key.strip().lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
-        role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
-            content = "".join(str(part["text"]) for part in content)
-        if not isinstance(role, str) or not (isinstance(content, str) or fields.get("tool_calls")):
-            raise row.error(f"message {number} must have a 'role' and a text 'content', but it is {item!r:.80}.")
-        role = role.strip().lower()
-        rest = {key: value for key, value in fields.items() if value is not None}
-        text = Row(row.where, row.kind, {"content": content}).text("content")
-        messages.append({**rest, "role": _ROLES.get(role, role), "content": text})
-    return messages
-
-
-def encode_chat(row: Row, messages: list[Message], start: int, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    """The ids, and which of them belong to the assistant's turns from message `start` on."""
-    answers = [i for i, message in enumerate(messages) if i >= start and message["role"] == "assistant"]
-    if not answers:
-        return np.zeros(0, np.int32), np.zeros(0, bool)
-    if not (isinstance(tokenizer, Pretrained) and tokenizer.has_chat_template):
-        return _plain(row, messages, answers, tokenizer)
-    text, spans = _render(row, messages, answers, tokenizer)
-    if located := tokenizer.encode_with_spans(text):
-        ids, places = located
-        marked = np.zeros(len(ids), bool)
-        for begin, end in spans:
-            marked |= (places[:, 0] < end) & (np.maximum(places[:, 1], places[:, 0] + 1) > begin)
-        return ids, marked
-    cuts = [0, *(edge for span in spans for edge in span), len(text)]
-    parts = tokenizer.encode([text[begin:end] for begin, end in pairwise(cuts)])
-    return np.concatenate(parts), np.concatenate([np.full(len(part), i % 2 == 1) for i, part in enumerate(parts)])
-
-
-def _plain(
-    row: Row, messages: list[Message], answers: list[int], tokenizer: Tokenizer
-) -> tuple[np.ndarray, np.ndarray]:
-    ids = list(tokenizer.prefix)
-    marked = [False] * len(ids)
-    for index, message in enumerate(messages):
-        if message.get("tool_calls"):
-            raise row.error("tool calls need a chat template, and this tokenizer has none. Use a chat model's.")
-        speaks = message["role"] == "assistant"
-        label, body = tokenizer.encode([message["role"] + ":\n", message["content"] + ("" if speaks else "\n")])
-        turn = body.tolist() + (end_of_text(tokenizer) if speaks else [])
-        ids += label.tolist() + turn
-        marked += [False] * len(label) + [index in answers] * len(turn)
-    return np.array(ids), np.array(marked)
-
-
-def _render(
-    row: Row, messages: list[Message], answers: list[int], tokenizer: Pretrained
-) -> tuple[str, list[tuple[int, int]]]:
-    """The conversation's text, and the span of each answer with the token that ends its turn."""
-    from jinja2 import TemplateError
-
-    tools = row.items("tools") if row.values.get("tools") else None
-    loaded = tokenizer.as_transformers()
-
-    def render(turns: list[Message], prompt: bool = False) -> str:
-        try:
-            return loaded.apply_chat_template(turns, tools=tools, tokenize=False, add_generation_prompt=prompt)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise row.error(f"the model's chat template refuses these messages: {error}") from None
-
-    text = render(messages)
-    spans = []
-    for index in answers:
-        before = render(messages[:index], prompt=True) if index else None
-        through = render(messages[: index + 1])
-        # Without a generation prompt, `before` would stop short of the turn's header, which is no part of the answer.
-        if before and text.startswith(through) and through.startswith(before) and before != render(messages[:index]):
-            spans.append((len(before), len(through.rstrip())))
-            continue
-        # Some templates write a turn differently once it is no longer the last. Find it by changing its content.
-        other = render([*messages[:index], {**messages[index], "content": "\ue000"}, *messages[index + 1 :]])
-        opening, found, closing = other.partition("\ue000")
-        if not (found and text.startswith(opening) and text.endswith(closing)):
+def require_no_template_columns(row: Row) -> None:
+    """For a row that goes through no chat template, refuses the columns that only a template can write."""
+    for role in ("tools", "documents"):
+        if row.has_items(role):
+            column = row.column_name(role)
             raise row.error(
-                f"message {index + 1} cannot be found in what the chat template writes. Give this row as "
-                "'prompt' and 'completion' text."
+                f"the column '{column}' can reach the model only through a chat template, and this row goes through "
+                "none. Set data.chat_template to a template's file, or to `model` for the tokenizer's own; or set "
+                f"'data.ignore_columns=[{column}]'."
             )
-        gap = len(closing) - len(closing.lstrip())
-        enders = [token for token in loaded.get_added_vocab() if closing.startswith(token, gap)]
-        spans.append((len(opening), len(text) - len(closing) + max((gap + len(token) for token in enders), default=0)))
-    return text, spans

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from colo.data.cache import Arrays
 from colo.data.corpus import Encoding
-from colo.data.images import ImageFormat, open_image
+from colo.data.images import ImageFormat, is_blank, open_image
+from colo.data.limits import MAX_IMAGE_SIDE
 from colo.data.rows import Form, Row
 from colo.errors import ColoError
 from colo.tasks import encode
@@ -40,21 +41,24 @@ class TextClassification(Task):
     )
 
     def encode(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
-        paired = None
+        are_pairs = None  # as the first row is
         for batch in encode.batched(rows):
-            for row, (inputs, cut) in zip(batch, self._inputs(batch, encoding), strict=True):
-                paired = "text_pair" in row.values if paired is None else paired
-                if paired != ("text_pair" in row.values):
+            for row, (inputs, is_cut) in zip(batch, self._inputs(batch, encoding), strict=True):
+                is_pair = "text_pair" in row.values
+                if are_pairs is None:
+                    are_pairs = is_pair
+                if is_pair != are_pairs:
                     raise row.error("some rows have a 'text_pair' and some do not. Give it to all or to none.")
-                if cut:
+                if is_cut:
                     tally.note("truncated", row)
                 if not len(inputs["input_ids"]):
                     tally.note("empty", row)
                     continue
-                label = read_label(row, tally)
-                yield {name: np.array(ids, np.int32) for name, ids in inputs.items()} | {"labels": label}
+                arrays = {name: np.array(ids, np.int32) for name, ids in inputs.items()}
+                yield arrays | {"labels": read_label(row, tally)}
 
     def _inputs(self, rows: list[Row], encoding: Encoding) -> Iterator[tuple[Mapping[str, Any], bool]]:
+        """Each row's inputs to the model, and whether they had to be cut."""
         limit = encoding.seq_len
         if encoding.kind == "ids":
             for row in rows:
@@ -65,15 +69,17 @@ class TextClassification(Task):
         tokenizer = tokenizer_of(encoding)
         for row, ids in zip(rows, encode.encode_texts(rows, "text", encoding), strict=True):
             if "text_pair" in row.values:
-                first, second = (encode.head(row, role, encoding) for role in ("text", "text_pair"))
+                first, second = encode.head(row, "text", encoding), encode.head(row, "text_pair", encoding)
                 yield tokenizer.encode_pair(first, second, limit)
+            elif ids.size:
+                whole, is_cut = encode.enclose_within(ids, tokenizer.prefix, tokenizer.suffix, limit)
+                yield {"input_ids": whole}, is_cut
             else:
-                whole, cut = encode.enclose_within(ids, tokenizer.prefix, tokenizer.suffix, limit)
-                yield {"input_ids": whole if ids.size else []}, cut
+                yield {"input_ids": []}, False
 
     def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> Batch:
         batch = super().collate(rows, encoding, seeds)
-        return batch | {"labels": batch["labels"].squeeze(1)}
+        return batch | {"labels": batch["labels"].squeeze(1)}  # [rows]
 
     def blank_row(self, encoding: Encoding) -> Arrays:
         return {**super().blank_row(encoding), "labels": np.zeros(1, np.int64)}
@@ -93,8 +99,11 @@ class ImageClassification(Task):
     def __post_init__(self) -> None:
         if self.image_size is not None and self.image_size < 1:
             raise ColoError(f"task.image_size={self.image_size} is not a size. Give a side in pixels, such as 224.")
+        if self.image_size is not None and self.image_size > MAX_IMAGE_SIDE:
+            raise ColoError(f"task.image_size={self.image_size} is past the limit of {MAX_IMAGE_SIDE:,}. Lower it.")
 
     def image_format(self, limits: ModelLimits, first: Row | None) -> ImageFormat:
+        """The user's size, or else the model's processor or size, or else the size of a small `first` image."""
         if limits.channels not in (1, 3):
             raise ColoError(f"The model takes {limits.channels} channels, but images are read as 1 (grey) or 3 (RGB).")
         if self.image_size:
@@ -103,14 +112,22 @@ class ImageClassification(Task):
             return ImageFormat.of_processor(limits.image_processor, limits.channels)
         if limits.image_size:
             return ImageFormat.plain(limits.channels, *limits.image_size)
-        size = open_image(first, limits.channels).size if first else None
-        width, height = size if size and max(size) <= _USUAL_IMAGE_SIDE else (_USUAL_IMAGE_SIDE,) * 2
-        return ImageFormat.plain(limits.channels, height, width)
+        if first is not None:
+            width, height = open_image(first, limits.channels).size
+            if max(width, height) <= _USUAL_IMAGE_SIDE:
+                return ImageFormat.plain(limits.channels, height, width)
+        return ImageFormat.plain(limits.channels, _USUAL_IMAGE_SIDE, _USUAL_IMAGE_SIDE)
 
     def encode(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
-        image = _format_of(encoding)
+        image_format = _format_of(encoding)
+        channels = image_format.shape[0]
         for row in rows:
-            yield {"pixel_values": image.to_levels(open_image(row, image.shape[0])), "labels": read_label(row, tally)}
+            image = open_image(row, channels, image_format.grey_range)
+            if is_blank(image):
+                # A folder may mix grey images that use 8 bits of their 16 with some that use all.
+                image = open_image(row, channels)
+                tally.note("blank_image" if is_blank(image) else "dark_image", row)
+            yield {"pixel_values": image_format.to_levels(image), "labels": read_label(row, tally)}
 
     def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> Batch:
         pixels = _format_of(encoding).to_pixel_values(np.stack([row["pixel_values"] for row in rows]))
@@ -121,6 +138,7 @@ class ImageClassification(Task):
         return {"pixel_values": np.zeros(_format_of(encoding).shape, np.uint8), "labels": np.zeros(1, np.int64)}
 
     def count_tokens(self, batch: Batch) -> int:
+        """An image counts as one."""
         return len(batch["labels"])
 
 

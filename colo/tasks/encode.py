@@ -21,7 +21,7 @@ def batched(rows: Iterable[Row]) -> Iterator[list[Row]]:
     chars = 0
     for row in rows:
         batch.append(row)
-        chars += sum(len(value) for value in row.values.values() if isinstance(value, str))
+        chars += row.count_characters()
         if chars >= _BATCH_CHARS or len(batch) == _BATCH_ROWS:
             yield batch
             batch, chars = [], 0
@@ -30,8 +30,13 @@ def batched(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def head(row: Row, role: str, encoding: Encoding) -> str:
-    """As much of a text as could possibly fit in a row, so that a huge cell is not tokenized only to be cut."""
-    return row.text(role)[: 2**16 + 128 * encoding.seq_len]
+    """As much of a role's text as could possibly fit in a row."""
+    return clip(row.text(role), encoding)
+
+
+def clip(text: str, encoding: Encoding) -> str:
+    """Spares tokenizing a huge cell only to cut it. No token is taken to be longer than 128 characters."""
+    return text[: 2**16 + 128 * encoding.seq_len]
 
 
 def enclose(ids: Sequence[int], prefix: Sequence[int], suffix: Sequence[int]) -> list[int]:
@@ -51,12 +56,18 @@ def enclose_within(ids: np.ndarray, prefix: Sequence[int], suffix: Sequence[int]
 
 
 def end_of_text(tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.encode(["\n"])[0].tolist() if tokenizer.eos_id is None else [tokenizer.eos_id]
+    """The ids that end a document: the end token, or a line feed where there is none."""
+    if tokenizer.eos_id is None:
+        return tokenizer.encode(["\n"])[0].tolist()
+    return [tokenizer.eos_id]
 
 
 def _pieces(rows: Iterable[Row], tally: Tally) -> Iterator[Row]:
+    """The documents, cut where no token spans the cut, into pieces that take little memory to tokenize."""
     for row in rows:
         text = row.text("text")
+        if column := row.first_echo_not_in(text):
+            tally.note("column_left_out", row, repr(column))
         if row.first and row.last and not text.strip():
             tally.note("empty", row)
             continue
@@ -71,40 +82,62 @@ def _pieces(rows: Iterable[Row], tally: Tally) -> Iterator[Row]:
 def pack(rows: Iterable[Row], tokenizer: Tokenizer, prefix: Sequence[int], tally: Tally) -> Iterator[Arrays]:
     """Documents end to end, each between `prefix` and the end token."""
     start, end = np.array(prefix, tokenizer.dtype), np.array(end_of_text(tokenizer), tokenizer.dtype)
-    # Some tokenizers mark the start of whatever they are given. A piece from the middle of a document is therefore
-    # tokenized after a letter, whose own ids are then dropped.
-    anchor = "a" if isinstance(tokenizer, Pretrained) and "a" in tokenizer.as_transformers().get_vocab() else ""
-    anchor_ids = tokenizer.encode([anchor])[0]
+    anchor = _anchor_for(tokenizer)
     for batch in batched(_pieces(rows, tally)):
-        texts = [row.values["text"] for row in batch]
-        anchored = [bool(anchor) and not row.first and text[0] in " \n" for row, text in zip(batch, texts, strict=True)]
-        encoded = tokenizer.encode([anchor * on + text for on, text in zip(anchored, texts, strict=True)])
-        for row, on, ids in zip(batch, anchored, encoded, strict=True):
-            if on:
-                apart = np.array_equal(ids[: len(anchor_ids)], anchor_ids)
-                ids = ids[len(anchor_ids) :] if apart else tokenizer.encode([row.values["text"]])[0]
-            if row.first and start.size and not np.array_equal(ids[: start.size], start):
+        for piece, ids in zip(batch, _encode_pieces(batch, tokenizer, anchor), strict=True):
+            # A text may spell out its own start and end tokens.
+            if piece.first and start.size and not np.array_equal(ids[: start.size], start):
                 ids = np.concatenate([start, ids])
-            if row.last and end.size and ids[-end.size :].tobytes() != end.tobytes():
+            if piece.last and end.size and not np.array_equal(ids[-end.size :], end):
                 ids = np.concatenate([ids, end])
             yield {"input_ids": ids}
 
 
+def _anchor_for(tokenizer: Tokenizer) -> str:
+    """A letter to put before a piece from the middle of a document, or "" if none is needed.
+
+    Some tokenizers mark the start of whatever they are given. The letter takes that mark, and its ids are dropped.
+    """
+    if isinstance(tokenizer, Pretrained) and "a" in tokenizer.as_transformers().get_vocab():
+        return "a"
+    return ""
+
+
+def _encode_pieces(pieces: list[Row], tokenizer: Tokenizer, anchor: str) -> Iterator[np.ndarray]:
+    """The ids that each piece would have inside its whole document."""
+    texts = []
+    for piece in pieces:
+        text = piece.values["text"]
+        starts_between_words = not piece.first and text[0] in " \n"
+        texts.append(anchor + text if starts_between_words else text)
+    anchor_ids, *encoded = tokenizer.encode([anchor, *texts])
+    for piece, text, ids in zip(pieces, texts, encoded, strict=True):
+        if len(text) == len(piece.values["text"]):
+            yield ids
+        elif np.array_equal(ids[: len(anchor_ids)], anchor_ids):
+            yield ids[len(anchor_ids) :]
+        else:
+            # The anchor merged with the text, so the piece is better off without it.
+            yield tokenizer.encode([piece.values["text"]])[0]
+
+
 def read_ids(row: Row, role: str, encoding: Encoding) -> np.ndarray:
+    """A list of ids that the model has. Rows are long, so each is searched item by item only to name a fault."""
     items = row.items(role)
     if not items:
         raise row.error(f"'{role}' is empty. Give it ids, or remove the row.")
-    limit = encoding.vocab_size or 2**31
     if set(map(type, items)) != {int}:
         for item in items:
             if not (type(item) is int or (isinstance(item, float) and item.is_integer())):
                 raise row.error(f"'{role}' must be a flat list of whole numbers, but it holds {item!r:.40}.")
+    limit = encoding.vocab_size or 2**31
     if min(items) < 0 or max(items) >= limit:
         for item in items:
             if not 0 <= item < limit and not (role == "labels" and item == IGNORE):
+                hint = " (-100 is an ignored label)" if role == "labels" else ""
                 raise row.error(
-                    f"'{role}' holds {item}, but the model's ids run from 0 to {limit - 1}"
-                    f"{' (-100 is an ignored label)' * (role == 'labels')}. Use ids from this model's tokenizer."
+                    f"'{role}' holds {item}, but the model's ids run from 0 to {limit - 1}{hint}. "
+                    "Use ids from this model's tokenizer."
                 )
     return np.array(items, np.int32)
 
@@ -113,7 +146,7 @@ def _read_aligned_ids(row: Row, encoding: Encoding, shift: int) -> tuple[np.ndar
     """`input_ids` with a label for each, less any padding that an `attention_mask` marks."""
     ids = read_ids(row, "input_ids", encoding)
     # Without a shift, ids that stood in for missing labels would teach the model to copy its input.
-    labels = ids if shift and row.values.get("labels") in (None, "") else read_ids(row, "labels", encoding)
+    labels = ids if shift and not row.has("labels") else read_ids(row, "labels", encoding)
     if len(labels) != len(ids):
         raise row.error(f"{len(ids)} input_ids but {len(labels)} labels. Give one label for each, -100 to ignore it.")
     kept = unpadded(row, len(ids))
@@ -121,7 +154,8 @@ def _read_aligned_ids(row: Row, encoding: Encoding, shift: int) -> tuple[np.ndar
 
 
 def unpadded(row: Row, length: int) -> np.ndarray:
-    if row.values.get("attention_mask") in (None, ""):
+    """For each of a row's `length` ids, whether it is real and not padding."""
+    if not row.has("attention_mask"):
         return np.ones(length, bool)
     mask = row.items("attention_mask")
     if len(mask) != length or 1 not in mask or any(item not in (0, 1) for item in mask):
@@ -130,7 +164,10 @@ def unpadded(row: Row, length: int) -> np.ndarray:
 
 
 def given_ids(rows: Iterable[Row], encoding: Encoding, tally: Tally, shift: int) -> Iterator[Arrays]:
-    """Rows of ids as they are. One with no target keeps its place, with no weight."""
+    """Rows of ids as they are. One with no target keeps its place, with no weight.
+
+    `shift` is 1 where the model predicts each label from the ids before it, so that the first is no target.
+    """
     limit = encoding.seq_len
     for row in rows:
         ids, labels = _read_aligned_ids(row, encoding, shift)
@@ -142,4 +179,5 @@ def given_ids(rows: Iterable[Row], encoding: Encoding, tally: Tally, shift: int)
 
 
 def encode_texts(rows: Sequence[Row], role: str, encoding: Encoding, before: str = "") -> list[np.ndarray]:
+    """The ids of each row's text in that role, with no special id added."""
     return tokenizer_of(encoding).encode([before + head(row, role, encoding) for row in rows])

@@ -3,7 +3,8 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,24 +15,38 @@ from colo.tasks.base import Label, Tally
 logger = logging.getLogger(__name__)
 
 MAX_CLASSES = 100_000
-_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")  # not 007, which is a code
+_SIGNED = re.compile(r"[-+\u2212](0|[1-9][0-9]{0,17})")
 _DECIMAL = re.compile(r"[-+]?(0|[1-9][0-9]{0,14})?[.,][0-9]+([eE][-+]?[0-9]{1,2})?|[-+]?[0-9][eE][-+][0-9]{1,2}")
+# What R, pandas, spreadsheets and databases write where there is no value.
+_WORDS_FOR_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
+
+
+def plain_label(text: str) -> str:
+    """A label without what programs add to it: ` 1`, `+1` and `1.0` are all `1`."""
+    name = unicodedata.normalize("NFKC", text).strip()
+    if _SIGNED.fullmatch(name):
+        return str(int(name.replace("\u2212", "-")))
+    if _DECIMAL.fullmatch(name) and (number := _as_number(name)).is_integer():
+        return str(int(number))
+    return name
+
+
+def _as_number(decimal: str) -> float:
+    return float(decimal.replace(",", "."))
+
+
+def is_unlabelled(row: Row, ignored: Collection[str]) -> bool:
+    """Whether a row is to be left out: its dataset marks it as having no class, or its label is among the `ignored`."""
+    value = row.values["label"]
+    if row.classes and value is None:
+        return True
+    return bool(ignored) and not isinstance(value, list | dict) and plain_label(row.text("label")) in ignored
 
 
 def read_label(row: Row, tally: Tally) -> np.ndarray:
     """The label's place among those seen so far. The final numbers wait until all have been seen."""
-    value = row.values["label"]
-    if isinstance(value, list | dict):
-        raise row.error(f"the label is {value!r:.60}. Give each row one class, as a name or a number.")
-    name = unicodedata.normalize("NFKC", row.text("label")).strip()
-    if not name:
-        raise row.error("this row has no label. Give it one, or remove it.")
-    if _DECIMAL.fullmatch(name):
-        number = float(name.replace(",", "."))
-        if number.is_integer():
-            name = str(int(number))
-        elif abs(number) < 1 or isinstance(value, float):
-            raise row.error(f"the label {name} is a score, not a class. Group scores into named or numbered classes.")
+    name = _label_name(row)
     if name not in tally.labels and len(tally.labels) == MAX_CLASSES:
         raise row.error(f"more than {MAX_CLASSES:,} different labels. Check data.label_column.")
     label = tally.labels.get(name) or Label(len(tally.labels), row.where, 0)
@@ -39,60 +54,127 @@ def read_label(row: Row, tally: Tally) -> np.ndarray:
     return np.array([label.number], np.int32)
 
 
+def _label_name(row: Row) -> str:
+    value = row.values["label"]
+    if isinstance(value, list | dict):
+        raise row.error(f"the label is {value!r:.60}. Give each row one class, as a name or a number.")
+    name = plain_label(row.text("label"))
+    if not name:
+        raise row.error("this row has no label. Give it one, or leave such rows out with \"data.ignore_labels=['']\".")
+    # Text such as "4.5" may be the name of a class, like a section's number.
+    if _DECIMAL.fullmatch(name) and (isinstance(value, float) or abs(_as_number(name)) < 1):
+        raise row.error(f"the label {name} is a score, not a class. Group scores into named or numbered classes.")
+    return name
+
+
 def _gist(name: str) -> str:
-    """`Positive.` is `positive`, but the letters `A` and `a` may well be two classes."""
+    """What labels of one class share. `Positive.` is `positive`, but the letters `A` and `a` may be two classes."""
     return name.casefold().removesuffix(".") if len(name) > 1 else name
+
+
+class _Classes(NamedTuple):
+    names: tuple[str, ...]
+    labels_are_numbers: bool = False  # the label "1" means `names[1]`
 
 
 def number_classes(
     seen: Sequence[Mapping[str, Label]], known: tuple[str, ...] | None, declared: Sequence[str] | None
 ) -> tuple[tuple[str, ...], list[tuple[int, ...]]]:
-    """The classes' names in order, and for each of `seen` (the training rows' first), the class of each label."""
+    """The classes' names in order, and for each of `seen` (the training rows' first), the class of each label.
+
+    `known` are the model's own classes, and `declared` those that the dataset lists.
+    """
     usual = _usual_spellings(seen[0])
-    names, numbers = _fit_known(usual, known) or _new_classes(usual, declared)
-    numbers = {_gist(name): place for place, name in enumerate(names)} | numbers
+    classes = _fit_known(usual, known) or _new_classes(usual, declared)
+    if classes.names not in (known, tuple(declared or ())):
+        _warn_of_marks_for_no_label(seen[0])
+        _warn_of_leading_zeros(seen[0])
+
+    number_of = {_gist(name): number for number, name in enumerate(classes.names)}
+    if classes.labels_are_numbers:
+        number_of |= {str(number): number for number in range(len(classes.names))}
     for name, label in seen[-1].items():
-        if _gist(name) not in numbers:
+        if _gist(name) not in number_of:
             raise ColoError(
                 f"{label.first_seen}: the label {name!r} is not among those of the training rows "
-                f"({', '.join(names[:20])}). Spell it as they do, or remove the row."
+                f"({', '.join(classes.names[:20])}). Spell it as they do, or add it to data.ignore_labels."
             )
-    return names, [tuple(numbers[_gist(name)] for name in labels) for labels in seen]
+    numbers = []
+    for labels in seen:
+        numbers.append(tuple(number_of[_gist(name)] for name in labels))
+    return classes.names, numbers
 
 
 def _usual_spellings(labels: Mapping[str, Label]) -> dict[str, str]:
+    """The commonest spelling of each class, by its gist."""
     usual: dict[str, str] = {}
-    lone = [name for name, label in labels.items() if label.rows == 1]
+    # A label on one row alone stands out only if few do, as a spreadsheet's "Total" does.
+    lone_count = sum(label.rows == 1 for label in labels.values())
+    lone_is_odd = lone_count <= min(3, len(labels) - 2)
     for name, label in sorted(labels.items(), key=lambda item: -item[1].rows):
-        if (other := usual.setdefault(_gist(name), name)) != name:
-            logger.warning("%s: the label %r is taken to be %r.", label.first_seen, name, other)
-        elif label.rows == 1 and len(lone) <= min(3, len(labels) - 2):
+        spelling = usual.setdefault(_gist(name), name)
+        if spelling != name:
+            logger.warning("%s: the label %r is taken to be %r.", label.first_seen, name, spelling)
+        elif label.rows == 1 and lone_is_odd:
             logger.warning("%s: only this row has the label %r. Is it a class?", label.first_seen, name)
     return usual
 
 
-def _fit_known(usual: dict[str, str], known: tuple[str, ...] | None) -> tuple[tuple[str, ...], dict[str, int]] | None:
+def _warn_of_marks_for_no_label(labels: Mapping[str, Label]) -> None:
+    """Each of these may be meant as a class, so it stays one."""
+    negative = [name for name in labels if name.startswith("-") and _WHOLE.fullmatch(name)]
+    for name, label in labels.items():
+        # -1 beside 1 alone, or on a scale from -2, is a class. Beside 0 it is how SNLI and GLUE mark no label.
+        if negative == [name] and "0" in labels:
+            doubt = "is taken as a class, which moves the numbers of all others up by one"
+        elif name.casefold() in _WORDS_FOR_MISSING:
+            doubt = "is taken as a class"
+        else:
+            continue
+        logger.warning(
+            "%s: the label %s, on %s rows, %s. If it marks rows with no label, set \"data.ignore_labels=['%s']\".",
+            label.first_seen,
+            name,
+            f"{label.rows:,}",
+            doubt,
+            name,
+        )
+
+
+def _warn_of_leading_zeros(labels: Mapping[str, Label]) -> None:
+    for name, label in labels.items():
+        bare = name.lstrip("0") or "0"
+        if name.isdigit() and bare != name and bare in labels:
+            logger.warning("%s: the labels %r and %r are taken as two classes.", label.first_seen, name, bare)
+
+
+def _fit_known(usual: dict[str, str], known: tuple[str, ...] | None) -> _Classes | None:
     """A model's own classes are kept where the labels name them, or number them."""
     if not known:
         return None
     if usual.keys() <= set(map(_gist, known)):
-        return known, {}
-    unnamed = all(name == f"LABEL_{place}" for place, name in enumerate(known))
-    places = {str(place): place for place in range(len(known))}
-    if usual.keys() <= places.keys() and (unnamed or len(usual) == len(known)):
-        return tuple(places) if unnamed else known, places
+        return _Classes(known)
+    numbers = tuple(str(number) for number in range(len(known)))
+    if not usual.keys() <= set(numbers):
+        return None
+    # transformers gives a head with no names these.
+    if all(name == f"LABEL_{number}" for number, name in enumerate(known)):
+        return _Classes(numbers)
+    if len(usual) == len(known):
+        return _Classes(known, labels_are_numbers=True)
     return None
 
 
-def _new_classes(usual: dict[str, str], declared: Sequence[str] | None) -> tuple[tuple[str, ...], dict[str, int]]:
+def _new_classes(usual: dict[str, str], declared: Sequence[str] | None) -> _Classes:
     found = list(usual.values())
     if len(found) < 2:
         raise ColoError(f"Every row has the label {found[0]!r}. Classification needs two classes or more.")
     if declared and usual.keys() <= set(map(_gist, declared)):
-        return tuple(declared), {}
+        return _Classes(tuple(declared))
     if not all(map(_WHOLE.fullmatch, found)):
-        return tuple(sorted(found)), {}
-    # Numbers that start from 0 are taken to be the classes' own, even if a few are absent.
+        return _Classes(tuple(sorted(found)))
     numbers = sorted(map(int, found))
-    own = numbers[0] == 0 and numbers[-1] < 10 * len(numbers)
-    return tuple(map(str, range(numbers[-1] + 1) if own else numbers)), {}
+    # Numbers that start from 0 are taken to be the classes' own, even if a few are absent.
+    if numbers[0] == 0 and numbers[-1] < 10 * len(numbers):
+        numbers = list(range(numbers[-1] + 1))
+    return _Classes(tuple(map(str, numbers)))

@@ -11,8 +11,21 @@ from colo.data.cache import Arrays
 from colo.data.corpus import IGNORE, Encoding
 from colo.data.rows import Form, Row
 from colo.errors import ColoError
-from colo.tasks import chat, encode
+from colo.tasks import encode
 from colo.tasks.base import Batch, Tally, Task, pad, tokenizer_of
+from colo.tasks.chat import ChatEncoder, require_no_template_columns
+from colo.tasks.messages import is_conversation, whole_prompt
+
+# What published chat and instruction files call these roles.
+_OTHER_NAMES = {
+    "messages": ("conversations",),
+    "system": ("system_prompt",),
+    "input": ("context",),
+    "output": ("response",),
+    "tools": ("functions",),
+}
+_FOR_THE_TEMPLATE = ("system", "tools", "documents", "chat_template_kwargs")
+_PARTS_OF_A_PROMPT = ("instruction", "input", "context", "history")
 
 
 @dataclass(frozen=True)
@@ -23,9 +36,19 @@ class CausalLM(Task):
     longest_row = 2048
     forms = (
         Form("ids", ("input_ids",), ("labels", "attention_mask")),
-        Form("answers", ("messages",), ("tools",), {"messages": ("conversations",)}),
-        Form("answers", ("prompt", "completion"), ("tools",)),
-        Form("packed", ("text",)),
+        Form("answers", ("messages",), _FOR_THE_TEMPLATE, _OTHER_NAMES, echoes=_PARTS_OF_A_PROMPT),
+        Form(
+            "answers",
+            ("prompt", "completion"),
+            ("instruction", "input", "history", *_FOR_THE_TEMPLATE),
+            _OTHER_NAMES,
+            echoes=("context",),
+        ),
+        # Many instruction files hold each row's finished `text` beside its parts.
+        Form("packed", ("text",), echoes=("system", "instruction", "input", "output", "response")),
+        Form(
+            "answers", ("instruction", "output"), ("input", "history", *_FOR_THE_TEMPLATE), _OTHER_NAMES, ("context",)
+        ),
     )
 
     def encode(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
@@ -36,39 +59,41 @@ class CausalLM(Task):
         return self._encode_answers(rows, encoding, tally)
 
     def _encode_answers(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
-        limit = encoding.seq_len
-        markers = tokenizer_of(encoding).marker_ids
+        tokenizer, limit = tokenizer_of(encoding), encoding.seq_len
+        chat = ChatEncoder(tokenizer, tally)
         for row in rows:
-            ids, marked = self._mark_answer(row, encoding)
-            ends_answer = marked & ~np.append(marked[1:], False)
-            tally.stop_token_ids.update(markers.intersection(ids[ends_answer].tolist()))
+            # To ask for a template is to ask that a plain prompt and its completion go through it too.
+            if tokenizer.chosen_template is not None or is_conversation(row):
+                ids, is_target = chat.encode(row)
+            else:
+                ids, is_target = self._encode_completion(row, encoding, tally)
             if len(ids) > limit:
                 tally.note("truncated", row)
-            if not marked[1:limit].any():
-                tally.note("targets_cut" if marked[limit:].any() else "no_targets", row)
+            # Nothing comes before the first token, so it is never predicted.
+            if not is_target[1:limit].any():
+                tally.note("targets_cut" if is_target[limit:].any() else "no_targets", row)
                 continue
             ids = ids[:limit].astype(np.int32)
-            yield {"input_ids": ids, "labels": np.where(marked[:limit], ids, np.int32(IGNORE))}
+            yield {"input_ids": ids, "labels": np.where(is_target[:limit], ids, np.int32(IGNORE))}
 
-    def _mark_answer(self, row: Row, encoding: Encoding) -> tuple[np.ndarray, np.ndarray]:
+    def _encode_completion(self, row: Row, encoding: Encoding, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of a prompt, its completion and an end token, and for each whether it is a target."""
         tokenizer = tokenizer_of(encoding)
-        if "messages" in row.values:
-            return chat.encode_chat(row, chat.read_messages(row, "messages"), 0, tokenizer)
-        if chat.has_message_lists(row):
-            asked = chat.read_messages(row, "prompt")
-            return chat.encode_chat(row, asked + chat.read_messages(row, "completion"), len(asked), tokenizer)
-        prompt, completion = encode.head(row, "prompt", encoding), encode.head(row, "completion", encoding)
+        require_no_template_columns(row)
+        prompt, completion = encode.clip(whole_prompt(row), encoding), encode.head(row, "completion", encoding)
         if not completion:
             return np.zeros(0, np.int32), np.zeros(0, bool)
-        asked_ids, together = (ids.tolist() for ids in tokenizer.encode([prompt, prompt + completion]))
+        prompt_ids, joined_ids = (ids.tolist() for ids in tokenizer.encode([prompt, prompt + completion]))
         # The prompt keeps the ids that it has alone, as at inference, even where a token would span the join.
-        if together[: len(asked_ids)] == asked_ids:
-            answer = together[len(asked_ids) :]
+        if joined_ids[: len(prompt_ids)] == prompt_ids:
+            answer_ids = joined_ids[len(prompt_ids) :]
         else:
-            answer = tokenizer.encode([completion])[0].tolist()
-        asked_ids = encode.enclose(asked_ids, tokenizer.prefix, ())
-        ids = np.array(asked_ids + encode.enclose(answer, (), encode.end_of_text(tokenizer)))
-        return ids, np.arange(len(ids)) >= len(asked_ids)
+            answer_ids = tokenizer.encode([completion])[0].tolist()
+        prompt_ids = encode.enclose(prompt_ids, tokenizer.prefix, ())
+        ids = np.array(prompt_ids + encode.enclose(answer_ids, (), encode.end_of_text(tokenizer)))
+        if tokenizer.eos_id is not None:
+            tally.stop_token_ids.add(tokenizer.eos_id)
+        return ids, np.arange(len(ids)) >= len(prompt_ids)
 
     def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> Batch:
         if encoding.kind != "packed":
@@ -77,6 +102,7 @@ class CausalLM(Task):
         return {"input_ids": ids, "labels": ids.clone()}
 
     def count_targets(self, batch: Batch) -> Tensor:
+        """The model shifts the labels, so a row's first is no target."""
         return (batch["labels"][:, 1:] != IGNORE).sum(1)
 
 
@@ -101,8 +127,10 @@ class MaskedLM(Task):
             )
 
     def window(self, encoding: Encoding) -> int:
-        tokenizer = encoding.tokenizer
-        return encoding.seq_len - (len(tokenizer.prefix) + len(tokenizer.suffix) if tokenizer else 0)
+        """Each row gets its own special tokens, such as [CLS] and [SEP], so the window leaves room for them."""
+        if encoding.tokenizer is None:
+            return encoding.seq_len
+        return encoding.seq_len - len(encoding.tokenizer.prefix) - len(encoding.tokenizer.suffix)
 
     def encode(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
         if encoding.kind == "ids":
@@ -119,22 +147,29 @@ class MaskedLM(Task):
         }
 
     def _mask(self, window: np.ndarray, encoding: Encoding, seed: str) -> tuple[np.ndarray, np.ndarray]:
+        """One row's `input_ids` and `labels`."""
         tokenizer = tokenizer_of(encoding)
         ids = np.array([*tokenizer.prefix, *window.tolist(), *tokenizer.suffix])
         # NumPy keeps RandomState's streams the same in every release, which a resumed run relies on.
         random = np.random.RandomState(np.frombuffer(xxhash.xxh3_128_digest(seed.encode()), "<u4"))
         ordinary = np.flatnonzero(~np.isin(ids, tokenizer.special_ids))
-        if not ordinary.size:
+        if not ordinary.size:  # a row needs a target, even if it holds nothing but special tokens
             ordinary = np.arange(len(window)) + len(tokenizer.prefix)
         chosen = random.permutation(ordinary)[: max(1, round(self.mask_fraction * len(ordinary)))]
         labels = np.full(len(ids), IGNORE)
         labels[chosen] = ids[chosen]
         draw = random.random_sample(len(chosen))
-        others = random.randint(min(tokenizer.vocab_size, encoding.vocab_size or 2**31), size=len(chosen))
-        ids[chosen] = np.select(
-            [draw < 0.8, draw < 0.9], [np.full_like(others, tokenizer.mask_id), others], ids[chosen]
-        )
+        random_ids = random.randint(min(tokenizer.vocab_size, encoding.vocab_size or 2**31), size=len(chosen))
+        hidden, replaced = draw < 0.8, (draw >= 0.8) & (draw < 0.9)
+        ids[chosen[hidden]] = tokenizer.mask_id
+        ids[chosen[replaced]] = random_ids[replaced]
         return ids, labels
+
+
+def _pairs(required: tuple[str, ...], optional: tuple[str, ...], names_of_prompt: tuple[str, ...] = ()) -> Form:
+    """A form of `Seq2Seq`. No chat template is there to write a history or tools."""
+    other_names = {"prompt": names_of_prompt, "completion": ("target", "output", "summary", "response")}
+    return Form("pairs", required, optional, _OTHER_NAMES | other_names, echoes=("context", "history", "tools"))
 
 
 @dataclass(frozen=True)
@@ -146,10 +181,11 @@ class Seq2Seq(Task):
     name = "seq2seq"
     forms = (
         Form("ids", ("input_ids", "labels"), ("attention_mask",)),
-        Form(
-            "pairs",
-            ("prompt", "completion"),
-            other_names={"prompt": ("source", "input", "text"), "completion": ("target", "output", "summary")},
+        _pairs(("prompt", "completion"), ("system", "instruction", "input")),
+        # Alpaca's columns come before a `source` or a `text` that such a file may also have.
+        _pairs(("instruction", "input", "completion"), ("system",)),
+        _pairs(
+            ("prompt", "completion"), ("system", "instruction", "input"), ("source", "input", "text", "instruction")
         ),
     )
 
@@ -157,7 +193,9 @@ class Seq2Seq(Task):
         return self.prefix
 
     def encode(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
-        return (self._encode_ids if encoding.kind == "ids" else self._encode_texts)(rows, encoding, tally)
+        if encoding.kind == "ids":
+            return self._encode_ids(rows, encoding, tally)
+        return self._encode_texts(rows, encoding, tally)
 
     def _encode_ids(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
         limit = encoding.seq_len
@@ -174,10 +212,9 @@ class Seq2Seq(Task):
         tokenizer = tokenizer_of(encoding)
         end, limit = encode.end_of_text(tokenizer), encoding.seq_len
         for batch in encode.batched(rows):
-            sources = encode.encode_texts(batch, "prompt", encoding, self.prefix)
-            targets, prefix, suffix = tokenizer.encode_targets(
-                [encode.head(row, "completion", encoding) for row in batch]
-            )
+            sources = tokenizer.encode([self.prefix + encode.clip(whole_prompt(row), encoding) for row in batch])
+            completions = [encode.head(row, "completion", encoding) for row in batch]
+            targets, prefix, suffix = tokenizer.encode_targets(completions)
             for row, source, target in zip(batch, sources, targets, strict=True):
                 if not target.size:
                     tally.note("no_targets", row)
@@ -189,4 +226,5 @@ class Seq2Seq(Task):
                 yield {"input_ids": np.array(ids, np.int32), "labels": np.array(labels, np.int32)}
 
     def count_tokens(self, batch: Batch) -> int:
+        """The encoder's and the decoder's."""
         return super().count_tokens(batch) + int(self.count_targets(batch).sum())

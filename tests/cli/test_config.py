@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 from hydra.types import RunMode
-from omegaconf import open_dict
+from omegaconf import OmegaConf, open_dict
 
 from colo.cli.config.build import JobRequest, validate
 from colo.cli.config.loader import fingerprint, make_hydra
@@ -172,3 +172,17 @@ def test_a_refusal_is_one_line_and_leaves_no_run_folder(tmp_path, mistake):
     result = run_cli("mesh=2x2", mistake, cwd=tmp_path)
     assert result.returncode == 1 and result.output.startswith("Error: ") and result.output.count("\n") == 1
     assert list(tmp_path.glob("outputs/*/*")) == []
+
+
+@pytest.mark.parametrize("text", ["${oc.env:HOME}.txt", "a\\${seed}", "${", "C:\\new\\\\x"])
+def test_a_value_is_resolved_once_and_is_saved_so_that_it_reads_back(tmp_path, monkeypatch, text):
+    monkeypatch.setenv("FILE", text)
+    request = JobRequest(config_of("data.path=${oc.env:FILE}", "logger.tags=[${oc.env:FILE}]"), [], tmp_path, "")
+    job = request.build()
+    assert (job.data.path, list(job.logger.tags)) == (text, [text])
+    request.save()
+    assert request.was_saved() and OmegaConf.load(tmp_path / ".hydra/config.yaml").data.path == text
+
+
+def test_an_escaped_interpolation_stays_text():
+    assert job_of("data.path='\\${oc.env:HOME}.txt'").data.path == "${oc.env:HOME}.txt"

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from colo.data import Data, text
+from colo.data import Data, limits, text
 from colo.data.cache import cached
 from colo.data.order import permute
 from colo.errors import ColoError
 from colo.models import Tiny
-from colo.tasks import TextClassification, encode
+from colo.tasks import CausalLM, ImageClassification, TextClassification, encode, example_batch
 from tests.data.helpers import END, WORDS, epoch, load, save_tokenizer, write_jsonl
 
 
@@ -215,3 +215,20 @@ def test_ids_that_the_model_lacks_are_refused(tmp_path):
 def test_an_impossible_setting_is_refused_by_name(setting):
     with pytest.raises(ColoError, match=f"data.{next(iter(setting))}"):
         Data(**setting)
+
+
+def test_a_size_past_its_limit_is_refused_before_any_memory_is_taken(numbered, monkeypatch):
+    with pytest.raises(ColoError, match=r"data\.seq_len=100000000 is past the limit"):
+        Data(seq_len=10**8)
+    with pytest.raises(ColoError, match=r"task\.image_size=100000 is past the limit"):
+        ImageClassification(image_size=10**5)
+    with pytest.raises(ColoError, match=r"train\.batch_size=1000000000 is past the limit"):
+        load(numbered).example_batch(10**9)
+
+    # A row of 2 ids takes 48 bytes, with its labels and its mask.
+    monkeypatch.setattr(limits, "memory_bytes", lambda: 2 * 48 * 100)
+    assert len(load(numbered).example_batch(100)["input_ids"]) == 100
+    with pytest.raises(ColoError, match=r"101 rows.*Lower train\.batch_size"):
+        load(numbered).example_batch(101)
+    with pytest.raises(ColoError, match=r"100 rows.*data\.seq_len"):
+        example_batch(Data(), CausalLM(), Tiny(), 100)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from colo.data.cache import Store
+from colo.data.cache import RowStore
 from colo.job import get_ready
 from colo.job.trainer import train
 from colo.parallel import DDP, TensorParallel
@@ -24,7 +24,7 @@ def test_any_run_of_rows_is_padded_as_in_the_whole_batch(tmp_path):
 
 def _most_rows_read(ready):
     engine_start = type(ready).start_engine
-    with mock.patch.object(Store, "row", autospec=True, side_effect=Store.row) as row:
+    with mock.patch.object(RowStore, "row", autospec=True, side_effect=RowStore.row) as row:
 
         def start_engine(*args):
             engine = engine_start(*args)

@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import pytest
 import torch
@@ -23,6 +25,7 @@ def with_labels(path, labels):
         ([1, "0", 1.0, "1.0", "1.000E+00"], ("0", "1"), [1, 0, 1, 1, 1]),
         ([10, 2, 1], ("1", "2", "10"), [2, 1, 0]),
         ([1, -1], ("-1", "1"), [1, 0]),
+        (["+1", "-1", 1, "+1.0", "\u22121"], ("-1", "1"), [1, 0, 1, 1, 0]),
         ([2, 0], ("0", "1", "2"), [2, 0]),
         ([True, False], ("false", "true"), [1, 0]),
     ],
@@ -140,3 +143,78 @@ def test_a_broken_or_unfiled_image_is_named(tmp_path):
     picture(tmp_path / "loose.png")
     with pytest.raises(ColoError, match=r"loose\.png is in no class"):
         load(tmp_path, ImageClassification())
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2, -1], [0, 1, -100], ["yes", "no", "NA"]])
+def test_a_label_that_may_mean_none_is_pointed_out_and_can_be_left_out(tmp_path, caplog, labels):
+    path = with_labels(tmp_path / "a.jsonl", labels * 2)
+    assert len(load(path, TextClassification()).label_names) == len(labels)
+    assert f"data.ignore_labels=['{labels[-1]}']" in caplog.text
+    corpus = load(path, TextClassification(), ignore_labels=labels[-1:])
+    assert [corpus.label_names[label] for label in epoch(corpus)["labels"]] == list(map(str, labels[:-1])) * 2
+    assert f"2 of {2 * len(labels)} rows have no class" in caplog.text
+
+
+@pytest.mark.parametrize("labels", [[-1, 1], [-2, -1, 0, 1, 2]])
+def test_a_negative_label_on_a_scale_is_a_class(tmp_path, caplog, labels):
+    assert len(load(with_labels(tmp_path / "a.jsonl", labels), TextClassification()).label_names) == len(labels)
+    assert "ignore_labels" not in caplog.text
+
+
+def test_rows_that_a_dataset_marks_as_unlabelled_are_left_out(tmp_path):
+    import datasets
+
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["yes", "no"]))
+    datasets.Dataset.from_dict({"text": list("abc"), "label": [-1, 1, 0]}, features).to_parquet(tmp_path / "a.parquet")
+    corpus = load(tmp_path / "a.parquet", TextClassification())
+    assert (corpus.label_names, epoch(corpus)["labels"].tolist()) == (("yes", "no"), [1, 0])
+
+
+def grey_levels_seen(folder, *images):
+    """Saves each pair of levels as an image of its own class, and returns the levels that the model gets."""
+    for number, levels in enumerate(images):
+        (folder / str(number)).mkdir()
+        Image.fromarray(np.stack([levels, levels])).save(folder / f"{number}/a.tif")
+    pixels = epoch(load(folder, ImageClassification(image_size=2)))["pixel_values"]
+    return ((pixels[:, 0, 0] + 1) * 127.5).round().int().tolist()
+
+
+@pytest.mark.parametrize(
+    "dtype, black, unit",
+    [
+        ("uint16", 0, 1),
+        ("int32", 0, 1),
+        ("uint16", 0, 16),
+        ("uint16", 0, 257),
+        ("int32", 0, 2**16),
+        ("int32", -1024, 16),
+        ("float32", 0, 1 / 255),
+        ("float32", 0, 1),
+    ],
+)
+def test_wide_grey_images_keep_their_levels_and_a_dark_one_stays_dark(tmp_path, dtype, black, unit):
+    bright, dark = ((black + unit * np.array([0, level])).astype(dtype) for level in (200, 10))
+    assert grey_levels_seen(tmp_path, bright, dark) == [[0, 200], [0, 10]]
+
+
+def test_an_image_that_would_be_or_is_blank_is_pointed_out(tmp_path, caplog):
+    images = (np.array(levels, "uint16") for levels in ([0, 65535], [0, 200], [0, 0]))
+    assert grey_levels_seen(tmp_path, *images) == [[0, 255], [0, 200], [0, 0]]
+    assert "1 of 3 rows have a grey image" in caplog.text and "1 of 3 rows have an image that is all" in caplog.text
+
+
+@pytest.mark.parametrize("train, held_out", [("train", "eval"), ("seg_train", "seg_test"), ("training_set", "test1")])
+def test_held_out_images_are_no_class(tmp_path, train, held_out):
+    for name in (f"{train}/cat/a", f"{train}/dog/a", f"{held_out}/dog/a"):
+        picture(tmp_path / f"{name}.png")
+    corpus = load(tmp_path, ImageClassification())
+    assert (corpus.train_rows, corpus.label_names) == (2, ("cat", "dog"))
+
+
+def test_images_are_found_from_a_table_that_windows_or_datasets_wrote(tmp_path):
+    paths = [picture(tmp_path / f"pics/{seed}.png", seed, size=(4, 4)) for seed in range(2)]
+    cells = ["pics\\0.png", str({"bytes": paths[1].read_bytes(), "path": "gone.png"})]
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("image", "label"), *zip(cells, "ab", strict=True)])
+    expected = torch.tensor(np.stack([Image.open(path) for path in paths])).permute(0, 3, 1, 2) / 127.5 - 1
+    torch.testing.assert_close(epoch(load(tmp_path / "rows.csv", ImageClassification(4)))["pixel_values"], expected)

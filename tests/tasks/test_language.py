@@ -172,11 +172,11 @@ def test_masking_needs_a_mask_token(tmp_path):
 
 
 def test_the_log_names_the_columns_that_were_taken(tmp_path, caplog):
-    (tmp_path / "a.csv").write_text("instruction,Input,output\na,b,c\n")
+    (tmp_path / "a.csv").write_text("id,Input,output\na,b,c\n")
     caplog.set_level("INFO", "colo")
-    for path in (tmp_path / "a.csv", write_jsonl(tmp_path / "a.jsonl", [{"Input": "b", "output": "c"}])):
+    for path in (tmp_path / "a.csv", write_jsonl(tmp_path / "a.jsonl", [{"id": 1, "Input": "b", "output": "c"}])):
         load(path, Seq2Seq())
-        assert f"{path} (Input, output)" in caplog.text
+        assert f"{path} (Input, output). Columns not used: id." in caplog.text
 
 
 def test_seq2seq_keeps_the_end_token_of_what_it_truncates(tmp_path):

@@ -16,6 +16,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
 from colo.cli.config.loader import REFUSAL, fingerprint, plain_errors, unresolved
+from colo.cli.config.overrides import escaped
 from colo.cli.config.schema import ConfigKey, Schema, locate, missing_key
 from colo.engine.setup import Setup
 from colo.errors import ColoError
@@ -71,7 +72,7 @@ class JobRequest:
         """
         folder = self.run_dir / ".hydra"
         folder.mkdir(parents=True, exist_ok=True)
-        OmegaConf.save(self.config, folder / "config.yaml")
+        OmegaConf.save(escaped(self.config), folder / "config.yaml")
         OmegaConf.save(OmegaConf.create(self.overrides), folder / "overrides.yaml")
 
     def was_saved(self) -> bool:
@@ -80,7 +81,7 @@ class JobRequest:
         if not path.exists():
             return False
         saved = unresolved(OmegaConf.load(path))
-        return fingerprint(saved) == fingerprint(self.config)
+        return fingerprint(saved) == fingerprint(escaped(self.config))
 
 
 def validate(composed: DictConfig) -> dict[str, Any]:
@@ -154,7 +155,8 @@ def _component(section: str, values: dict[str, Any] | None) -> Any:
 
 def _construct(values: dict[str, Any]) -> Any:
     try:
-        return instantiate({"_convert_": "all", **values})
+        # The values are final, but `instantiate` resolves them, and then again as it reads them.
+        return instantiate({"_convert_": "all", **escaped(escaped(values))})
     except InstantiationException as error:
         failure = error.__cause__ or ColoError(str(error))
     # Raised outside the `except`, because Hydra's wrapper would hide a component's own refusal.

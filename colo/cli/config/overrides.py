@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -89,6 +90,18 @@ def _key_of(override: str) -> str:
     """`optim`, of `+optim@package=sgd`."""
     key = override.lstrip("+~").partition("=")[0]
     return key.partition("@")[0]
+
+
+def escaped(value: Any) -> Any:
+    """`value` with each `${` in its texts escaped, so that resolving it once gives `value` back."""
+    if isinstance(value, str):
+        # Backslashes mean something only just before `${`, and are doubled there.
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    if isinstance(value, dict):
+        return {name: escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    return value
 
 
 def _quote_each(values: str) -> str:

@@ -9,6 +9,7 @@ template: |
 
     colo-train mesh=2x4 precision=bf16                        train on 8 ranks
     colo-train model=hf model.name=FOLDER data.path=FILE      your own model and data
+    colo-train mode=data data.path=FILE                       print a few rows with their targets marked
     colo-train mode=plan mesh=2x4 cluster=h100                print the plan, and start no ranks
     colo-train -m mesh=1x1,2x1 optim.lr=1e-3,1e-4             sweep
 
