@@ -37,7 +37,7 @@ def measure(settings: str, run: Run, predict: bool = False, data_limit_mib: floa
 
 
 def _plan(settings: str, run: Run, predict: bool) -> tuple[int, dict[str, Any], bytes]:
-    """The number of ranks, the plan's figures for the results, and the pickled set-up, optimizer and plan."""
+    """The number of ranks, the plan's figures for the results, and what the ranks need, pickled."""
     from colo.engine import make_plan
 
     job = _job(settings, run)
@@ -45,7 +45,7 @@ def _plan(settings: str, run: Run, predict: bool) -> tuple[int, dict[str, Any], 
     plan = make_plan(run.workload.empty_model(), job.optim, setup, run.workload.batch(0), predict=predict)
     figures = {key: value for key, value in plan.to_dict().items() if not isinstance(value, dict | list)}
     figures["summary"] = plan.summary()
-    return setup.mesh.size, figures, pickle.dumps((setup, job.optim, plan))
+    return setup.mesh.size, figures, pickle.dumps((setup, job.optim, plan, job.tune_cpu))
 
 
 def _job(settings: str, run: Run) -> Any:
@@ -78,10 +78,13 @@ def _job(settings: str, run: Run) -> Any:
 
 def _make_step(pickled: bytes, data_limit_mib: float | None, run: Run, device: torch.device) -> Step:
     import colo
+    from colo.launch.tuning import tune_cpu_rank
 
-    setup, optimizer, plan = pickle.loads(pickled)
+    setup, optimizer, plan, tune_cpu = pickle.loads(pickled)
     if data_limit_mib:
         resource.setrlimit(resource.RLIMIT_DATA, (int(data_limit_mib * MIB),) * 2)
+    if tune_cpu and device.type == "cpu":
+        tune_cpu_rank(offload=setup.offload is not None)  # as train.py's ranks do
     model = run.workload.empty_model()
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     engine = colo.prepare(

@@ -24,6 +24,7 @@ device: auto    # auto, cpu or cuda
 seed: 0
 resume: null    # another run's folder
 timeout_s: 600  # how long a rank waits for another before the run fails
+tune_cpu: true  # false leaves a CPU rank's memory allocation as it is
 
 data:
   _target_: colo.data.Data

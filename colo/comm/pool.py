@@ -1,14 +1,14 @@
 """One region of memory for a CPU step's large tensors, so that gradients take the place of freed activations.
 
 In the C heap they cannot: autograd's small objects lie between the activations until backward ends, the holes never
-merge, and a rank comes to hold both. Outside `in_use`, or for any tensor that does not suit, torch allocates.
+merge, and a rank comes to hold both. `colo.launch.tuning` turns the pool on. While it is off, outside `in_use`, and for
+any tensor that does not suit, the functions here leave the allocation to torch.
 """
 
 from __future__ import annotations
 
 import bisect
 import contextlib
-import functools
 import math
 import mmap
 import os
@@ -18,22 +18,30 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from colo import compat
 
-_LEAST_BYTES = 1 << 16
+_LEAST_BYTES = 1 << 16  # a smaller tensor is left to torch
 _ALIGNMENT = 64
 # Without it, Linux adds up the regions of several engines, and refuses to fork.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-_thread = threading.local()
+
+
+class _Span(NamedTuple):
+    """Offsets into the pool, in bytes."""
+
+    start: int
+    end: int
 
 
 class Pool:
-    """A tensor gets the far end of the shortest gap that holds it. Activations die from the last made to the first, so
+    """A best-fit allocator over one mapping of address space, in which only the pages that were touched take memory.
+
+    A tensor gets the far end of the shortest gap that holds it. Activations die from the last made to the first, so
     the rest of that gap merges with the next one to die. Only when no gap will do are untouched pages used.
     """
 
@@ -42,52 +50,88 @@ class Pool:
         with contextlib.suppress(AttributeError, OSError):
             self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self._bytes = memoryview(self._mapping)
-        self._free = [(0, size)]  # the start and end of each gap, in order
-        self._lent: dict[int, tuple[Any, int, int]] = {}  # by the id of a weak reference: it, the start and the end
-        # A tensor can die on any thread and in the middle of `take`, so its death is only noted.
-        self._returned: list[Any] = []
+        self._gaps = [_Span(0, size)]  # in order
+        # Each span in use has a weak reference that reports its tensor's death. The key is that reference's id.
+        self._taken: dict[int, tuple[Any, _Span]] = {}
+        # A tensor can die on any thread and in the middle of `take`, so its reference is only noted here.
+        self._dead: list[Any] = []
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
         """An uninitialised tensor, or None if no gap is long enough."""
-        self._collect()
+        self._collect_dead()
         size = math.prod(shape) * dtype.itemsize
-        room = -(-size // _ALIGNMENT) * _ALIGNMENT
-        fitting = [(end - start, at) for at, (start, end) in enumerate(self._free) if end - start >= room]
-        if not fitting:
+        span = self._cut_from_best_gap(_round_up(size, _ALIGNMENT))
+        if span is None:
             return None
-        at = min(fitting)[1]
-        low, high = self._free[at]
-        start, rest = (low, (low + room, high)) if high == len(self._mapping) else (high - room, (low, high - room))
-        self._free[at : at + 1] = [rest] if high - low > room else []
         # The storage holds this view for as long as anything uses its memory.
-        view = self._bytes[start : start + size]
-        watcher = weakref.ref(view, self._returned.append)
-        self._lent[id(watcher)] = watcher, start, start + room
+        view = self._bytes[span.start : span.start + size]
+        reference = weakref.ref(view, self._dead.append)
+        self._taken[id(reference)] = (reference, span)
         return torch.frombuffer(view, dtype=dtype).resize_(tuple(shape))
 
     def release_gaps(self) -> None:
         """Give the pages that no tensor uses back to the system."""
-        self._collect()
-        for start, end in self._free:
-            first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-            if first < last:
-                self._mapping.madvise(mmap.MADV_DONTNEED, first, last - first)
+        self._collect_dead()
+        for gap in self._gaps:
+            start = _round_up(gap.start, mmap.PAGESIZE)
+            end = gap.end - gap.end % mmap.PAGESIZE
+            if start < end:
+                self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
 
-    def _collect(self) -> None:
-        while self._returned:
-            _, start, end = self._lent.pop(id(self._returned.pop()))
-            first = last = bisect.bisect(self._free, (start, end))
-            if last < len(self._free) and self._free[last][0] == end:
-                end, last = self._free[last][1], last + 1
-            if first and self._free[first - 1][1] == start:
-                start, first = self._free[first - 1][0], first - 1
-            self._free[first:last] = [(start, end)]
+    def _cut_from_best_gap(self, length: int) -> _Span | None:
+        fitting = [(end - start, index) for index, (start, end) in enumerate(self._gaps) if end - start >= length]
+        if not fitting:
+            return None
+        _, index = min(fitting)
+        gap = self._gaps[index]
+        if gap.end == len(self._mapping):
+            # The last gap runs out into untouched pages, so it is used from its near end.
+            span = _Span(gap.start, gap.start + length)
+            rest = _Span(span.end, gap.end)
+        else:
+            span = _Span(gap.end - length, gap.end)
+            rest = _Span(gap.start, span.start)
+        if rest.start < rest.end:
+            self._gaps[index] = rest
+        else:
+            del self._gaps[index]
+        return span
+
+    def _collect_dead(self) -> None:
+        while self._dead:
+            _, span = self._taken.pop(id(self._dead.pop()))
+            self._add_gap(span)
+
+    def _add_gap(self, span: _Span) -> None:
+        """Insert a gap, merged with the ones that it touches."""
+        start, end = span
+        index = bisect.bisect(self._gaps, span)
+        if index < len(self._gaps) and self._gaps[index].start == end:
+            end = self._gaps.pop(index).end
+        if index > 0 and self._gaps[index - 1].end == start:
+            index -= 1
+            start = self._gaps.pop(index).start
+        self._gaps.insert(index, _Span(start, end))
+
+
+class _ThreadState(threading.local):
+    """Only one thread may take from a pool, so each has its own state."""
+
+    pool: Pool | None = None
+    in_use = False
+
+
+_thread = _ThreadState()
 
 
 def reserve() -> Pool | None:
-    """A pool that could hold all of the machine's memory, unless pages that are never touched would count."""
-    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    if any(limit != resource.RLIM_INFINITY for limit in limits) or _never_overcommits():
+    """A pool that could hold all of the machine's memory, or None where pages that are never touched would count."""
+    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+        soft_limit, _ = resource.getrlimit(kind)
+        if soft_limit != resource.RLIM_INFINITY:
+            return None
+    overcommit = Path("/proc/sys/vm/overcommit_memory")
+    if overcommit.exists() and overcommit.read_text().strip() == "2":  # which means never
         return None
     try:
         return Pool(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -95,22 +139,36 @@ def reserve() -> Pool | None:
         return None
 
 
+def install(pool: Pool | None) -> None:
+    """Make this the pool of the steps that this thread runs. None turns it off."""
+    _thread.pool = pool
+
+
 @contextlib.contextmanager
-def in_use(pool: Pool | None) -> Iterator[None]:
-    """Let `empty` draw on a pool in this thread. A profiler sees only torch's allocator, so not while one records."""
-    before, _thread.pool = getattr(_thread, "pool", None), None if compat.is_profiling() else pool
+def in_use() -> Iterator[None]:
+    """Let `empty` draw on the pool. A profiler sees only torch's allocator, so this does nothing while one records."""
+    before = _thread.in_use
+    _thread.in_use = not compat.is_profiling()
     try:
         yield
     finally:
-        _thread.pool = before
+        _thread.in_use = before
+
+
+def release_gaps() -> None:
+    """Give the pool's free pages back to the system, so that the copies made for saving do not come on top of them."""
+    if _thread.pool is not None:
+        _thread.pool.release_gaps()
 
 
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """As ``like.new_empty(shape, dtype=dtype)``."""
-    dtype, pool = dtype or like.dtype, getattr(_thread, "pool", None)
-    suits = pool and like.is_cpu and type(like) is Tensor and math.prod(shape) * dtype.itemsize >= _LEAST_BYTES
-    tensor = pool.take(shape, dtype) if pool and suits else None
-    return like.new_empty(shape, dtype=dtype) if tensor is None else tensor
+    dtype = dtype or like.dtype
+    if _thread.pool is not None and _thread.in_use and _suits_pool(shape, like, dtype):
+        tensor = _thread.pool.take(shape, dtype)
+        if tensor is not None:
+            return tensor
+    return like.new_empty(shape, dtype=dtype)
 
 
 def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -123,25 +181,35 @@ def empty_in_order(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if tensor.is_contiguous() or 0 in tensor.stride():
         return empty_like(tensor, dtype)
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return empty_like(tensor.permute(order), dtype).permute([order.index(dim) for dim in range(tensor.ndim)]).detach()
+    inverse = [order.index(dim) for dim in range(tensor.ndim)]
+    # Detached, so that autograd does not take the result for a view.
+    return empty_like(tensor.permute(order), dtype).permute(inverse).detach()
 
 
 def copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous copy."""
     return empty_like(tensor, dtype).copy_(tensor)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """As ``tensor.to(dtype)``."""
-    return tensor if tensor.dtype is dtype else copy(tensor, dtype)
+    if tensor.dtype is dtype:
+        return tensor
+    return copy(tensor, dtype)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """``left @ right + bias`` for two matrices of one dtype, outside autograd."""
     result = empty((left.shape[0], right.shape[1]), left)
-    return torch.mm(left, right, out=result) if bias is None else torch.addmm(bias, left, right, out=result)
+    if bias is None:
+        return torch.mm(left, right, out=result)
+    return torch.addmm(bias, left, right, out=result)
 
 
-@functools.cache
-def _never_overcommits() -> bool:
-    setting = Path("/proc/sys/vm/overcommit_memory")
-    return setting.exists() and setting.read_text().strip() == "2"
+def _suits_pool(shape: Sequence[int], like: Tensor, dtype: torch.dtype) -> bool:
+    # A subclass, such as a fake tensor, must make its own kind.
+    return like.is_cpu and type(like) is Tensor and math.prod(shape) * dtype.itemsize >= _LEAST_BYTES
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return (number + multiple - 1) // multiple * multiple

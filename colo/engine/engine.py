@@ -6,7 +6,6 @@ import gc
 import logging
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +23,6 @@ from colo.engine.setup import Setup
 from colo.engine.state import State
 from colo.engine.tracing import objective_of
 from colo.errors import ColoError
-from colo.host.tuning import keep_freed_memory, on_own_core
 from colo.parallel.weights.inventory import Inventory, install
 from colo.parallel.weights.weight import ShardedModel, Weight
 from colo.pipeline import batches
@@ -107,8 +105,7 @@ class Engine:
         self.internals = EngineInternals(self._passes, self._state, self._optimizer_state)
         self._weights_in_norm = [weight for weight in sharded.weights.values() if self._counts_in_norm(weight)]
         self._pending: StepResult | None = None  # of a `backward` whose gradient is not yet applied
-        self._batch_checked = self._has_run = self._rehearsed = False
-        self._pool = pool.reserve() if device.type == "cpu" and not setup.offload else None
+        self._batch_checked = self._rehearsed = False
 
         for difference in plan.differences:
             self._warn(difference)
@@ -125,7 +122,7 @@ class Engine:
         """The first half of `step`: the gradient of this batch's mean loss, in place of any earlier gradient."""
         for weight in self._sharded.weights.values():
             weight.grad = None
-        with self._tuned():
+        with pool.in_use():
             totals, targets = self._run(batch, training=True)
             own_square = self._updater.squared_norm(self._weights_in_norm)
         # The step's only collective besides those of the passes.
@@ -144,7 +141,7 @@ class Engine:
         self._pending = None
 
         self._sharded.take_changes()
-        with torch.no_grad(), self._tuned():
+        with torch.no_grad(), pool.in_use():
             # Both stay on the device, so that the host need not wait to learn whether to clip or skip.
             divisor = self._gradient_divisor(result.grad_norm)
             skip = ~(result.loss + result.grad_norm).isfinite()
@@ -161,7 +158,7 @@ class Engine:
         self._state.agree_on_buffers()
         self.model.eval()
         try:
-            with self._tuned(), torch.inference_mode(False):
+            with pool.in_use(), torch.inference_mode(False):
                 totals, targets = self._run(batch, training=False)
         finally:
             for module, mode in modes.items():
@@ -195,7 +192,7 @@ class Engine:
     def full_tensors(self, fold: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Each weight and saved buffer once, one at a time. ``fold`` gives derived weights in place of their parts."""
         self._sharded.take_changes()
-        self._make_room()
+        pool.release_gaps()
         return self._state.full_tensors(fold)
 
     def full_gradients(self) -> Iterator[tuple[str, Tensor | None]]:
@@ -209,7 +206,7 @@ class Engine:
     def shards(self) -> dict[str, LocalShard]:
         """This rank's share of the weights and saved buffers."""
         self._sharded.take_changes()
-        self._make_room()
+        pool.release_gaps()
         return self._state.shards()
 
     def optimizer_shards(
@@ -238,24 +235,7 @@ class Engine:
         while self._sharded.weights:
             self._sharded.weights.popitem()[1].free()
         gc.collect()
-        self._make_room()
-        self._pool = None
-        keep_freed_memory(False)
-
-    @contextmanager
-    def _tuned(self) -> Iterator[None]:
-        # What the first pass starts, such as a compiler's workers, would inherit its one core for good.
-        pins, self._has_run = self._has_run and self.device.type == "cpu", True
-        with ExitStack() as stack:
-            stack.enter_context(pool.in_use(self._pool))
-            if pins:
-                stack.enter_context(on_own_core())
-            yield
-
-    def _make_room(self) -> None:
-        """The copies that saving makes need not come on top of a step's memory."""
-        if self._pool:
-            self._pool.release_gaps()
+        pool.release_gaps()
 
     def _gradient_divisor(self, norm: Tensor) -> Tensor | None:
         """What the gradient is divided by, to clip it and to undo the loss scale. None if there is neither."""

@@ -19,7 +19,6 @@ from colo.engine.programs import Programs
 from colo.engine.setup import Setup
 from colo.engine.starting_weights import weight_reader
 from colo.errors import ColoError
-from colo.host.tuning import calm_gloo_threads, keep_freed_memory
 from colo.parallel import FSDP, blocks
 from colo.parallel.fsdp import FullyShardedModel
 from colo.parallel.lowering.emit import Runtime
@@ -89,9 +88,6 @@ def prepare(
         transport.connect(setup.mesh, device)
     if setup.precision.is_emulated(device.type):
         logger.info("This device has no bf16 instructions: weights are stored in bf16, and multiplied in fp32.")
-    if device.type == "cpu":
-        keep_freed_memory(not setup.offload)
-        calm_gloo_threads()
     return Engine(model, inventory, setup, plan, sharded, programs, updater, device, example_batch)
 
 

@@ -73,6 +73,7 @@ class Job:
     export: ExportSettings = field(default_factory=ExportSettings)
     resume: str | None = None
     mode: str = "train"
+    tune_cpu: bool = True  # whether a CPU rank calls `colo.launch.tuning.tune_cpu_rank`
     config: dict[str, Any] = field(default_factory=dict)  # resolved; goes to W&B and is compared on resume
     command: str = ""  # continues this run when pasted into a shell
 

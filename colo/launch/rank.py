@@ -19,6 +19,7 @@ from colo.job.job import Ready
 from colo.job.trainer import train
 from colo.launch.child import Abort
 from colo.launch.processes import Stopped
+from colo.launch.tuning import tune_cpu_rank
 from colo.launch.watchdog import ANSWER_S, watch
 from colo.tracking.files import explaining_a_full_disk
 
@@ -50,6 +51,8 @@ def run_rank(ready: Ready, store: dist.Store, timeout_s: float, abort: Abort | N
     compat.set_default_group_timeout(backend_timeout)
     watchdog_store = store.clone()  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=backend_timeout)
+    if ready.job.tune_cpu and ready.job.setup.device_type == "cpu":
+        tune_cpu_rank(offload=ready.job.setup.offload is not None)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_a_full_disk(ready.job.run_dir))

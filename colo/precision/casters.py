@@ -13,7 +13,7 @@ from torch import nn
 from colo import compat
 from colo.errors import ColoError
 from colo.precision.loss_scale import GREATEST_SCALE, LEAST_SCALE, LossScale
-from colo.precision.stores import InterleavedStore, MasterStore, Memory, RoundedStore, SplitStore, Store
+from colo.precision.stores import MasterStore, Memory, RoundedStore, SplitStore, Store
 
 
 def is_matrix(owner: nn.Module, shape: Sequence[int]) -> bool:
@@ -95,8 +95,7 @@ class BF16(Precision):
         return not compat.cpu_has_bf16()
 
     def _exact_store(self, shape: Sequence[int], memory: Memory) -> Store:
-        always_widened = memory.device.type == "cpu" and not memory.offloaded and self.is_emulated("cpu")
-        return (InterleavedStore if always_widened else SplitStore)(shape, memory)
+        return SplitStore(shape, memory)
 
 
 @dataclass(frozen=True)

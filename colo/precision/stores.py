@@ -10,7 +10,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -107,10 +106,6 @@ class Store:
         """Set the exact value, and with it ``value``."""
         self.value.copy_(exact)
 
-    def widened(self) -> Tensor:
-        """`value` in fp32."""
-        return pool.cast(self.value, torch.float32)
-
     @contextmanager
     def opened(self) -> Iterator[Tensor]:
         """The exact value, for an update to change. Meanwhile `value` may hold anything."""
@@ -158,38 +153,6 @@ class SplitStore(RoundedStore):
 
     def write(self, exact: Tensor) -> None:
         split_bits(self._splittable(exact), self.value, self.remainder)
-
-
-class InterleavedStore(Store):
-    """The halves of a `SplitStore` side by side, for a CPU that widens the weight for every product anyway.
-
-    Each word is the exact value's bits plus half a bf16 step, which makes its upper half the rounded weight. Widening
-    is then one mask, and an update needs no copy.
-    """
-
-    in_place = False
-
-    def __init__(self, shape: Sequence[int], memory: Memory) -> None:
-        self._words = memory.allocate(shape, torch.int32)
-        super().__init__(self._words[..., None].view(torch.bfloat16)[..., int(sys.byteorder == "little")])
-
-    def read(self) -> Tensor:
-        return (self._words - _HALF).view(torch.float32)
-
-    def write(self, exact: Tensor) -> None:
-        torch.add(_roundable_bits(exact.to("cpu", torch.float32)), _HALF, out=self._words)
-
-    def widened(self) -> Tensor:
-        return torch.bitwise_and(self._words, -2 * _HALF, out=pool.empty_like(self._words)).view(torch.float32)
-
-    @contextmanager
-    def opened(self) -> Iterator[Tensor]:
-        # A CPU's arithmetic makes no NaN that rounding would change.
-        self._words.sub_(_HALF)
-        try:
-            yield self._words.view(torch.float32)
-        finally:
-            self._words.add_(_HALF)
 
 
 class MasterStore(RoundedStore):

@@ -51,7 +51,7 @@ MOVED = {
     "colo.tensor.pool": "colo.comm.pool",
     "colo.tracing": "colo.engine.tracing",
     "colo.trainer": "colo.job.trainer",
-    "colo.tuning": "colo.host.tuning",
+    "colo.tuning": "colo.launch.tuning",
 }
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from colo.comm import pool
 from colo.engine import Engine
 from colo.models import Tiny
 
@@ -81,6 +82,8 @@ def handle_warnings_as_submitit_does():
 def leave_note():
     listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
     note = {"pid": os.getpid(), "threads": torch.get_num_threads(), "listening": listening}
+    # Memory from the pool is not torch's own, so torch cannot resize it.
+    note["pooled"] = not pool.empty((2**16,), torch.empty(0)).untyped_storage().resizable()
     Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(note))
 
 

@@ -152,7 +152,7 @@ def test_only_values_lose_their_dashes():
 
 def test_a_job_is_known_by_its_values_and_not_by_their_spelling_or_its_logging():
     base = fingerprint(config_of("optim.lr=1e-3", "optim.weight_decay=0"))
-    assert fingerprint(config_of("optim.weight_decay=0.0", "logger.project=other")) == base
+    assert fingerprint(config_of("optim.weight_decay=0.0", "logger.project=other", "tune_cpu=false")) == base
     assert fingerprint(config_of("optim.weight_decay=0", "mesh=2")) != base
 
 

@@ -1,33 +1,29 @@
-import os
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
-from colo.host.tuning import calm_gloo_threads, on_own_core
-from tests.harness import run_on_ranks
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these settings are Linux's")
-
-
-@pytest.mark.parametrize(("spare", "threads", "pinned"), [(0, 1, True), (1, 1, False), (-1, 1, False), (0, 2, False)])
-def test_a_rank_is_pinned_only_where_each_has_one_core_and_only_meanwhile(monkeypatch, spare, threads, pinned):
-    cores = os.sched_getaffinity(0)
-    monkeypatch.setenv("LOCAL_RANK", "0")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(len(cores) - spare))
-    with mock.patch("torch.get_num_threads", return_value=threads), pytest.raises(KeyError), on_own_core():
-        inside = os.sched_getaffinity(0)
-        raise KeyError
-    assert inside == ({min(cores)} if pinned else cores)
-    assert os.sched_getaffinity(0) == cores
+import colo
+from colo.comm import pool
+from tests.cli.jobs import command, note
+from tests.cli_harness import run_cli
+from tests.reference import make_batch, make_model, sgd
 
 
-def _yielding_threads():
-    calm_gloo_threads()
-    threads = Path("/proc/self/task").iterdir()
-    return {(t / "comm").read_text() for t in threads if os.sched_getscheduler(int(t.name)) == os.SCHED_BATCH}
+@pytest.mark.parametrize(
+    ("overrides", "pooled"),
+    [((), True), (("tune_cpu=false",), False), (("parallel=zero", "offload=disk"), False)],
+)
+def test_the_commands_cpu_ranks_get_a_pool_unless_it_is_turned_off_or_they_offload(tmp_path, overrides, pooled):
+    result = run_cli(*command(tmp_path, "device=cpu", *overrides), cwd=tmp_path)
+    assert result.returncode == 0, result.output
+    assert note(tmp_path, 0)["pooled"] == pooled
 
 
-def test_gloos_socket_threads_and_no_others_stop_interrupting():
-    assert run_on_ranks(2, _yielding_threads) == [{"gloo_tcp_loop\n"}] * 2
+def test_prepare_leaves_its_callers_process_as_it_is():
+    with mock.patch("ctypes.CDLL") as load_library, mock.patch.object(pool, "Pool") as make_pool:
+        engine = colo.prepare(make_model("stack"), sgd, device="cpu")
+        assert torch.isfinite(engine.step(make_batch("stack")).loss)
+        engine.close()
+    load_library.return_value.mallopt.assert_not_called()
+    make_pool.assert_not_called()

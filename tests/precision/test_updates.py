@@ -7,7 +7,7 @@ from torch import nn
 
 import colo
 from colo.precision import BF16, BF16Master
-from colo.precision.stores import InterleavedStore, Memory, SplitStore
+from colo.precision.stores import Memory, SplitStore
 from tests.harness import run_on_ranks
 from tests.parity import start
 from tests.reference import adamw, make_batch, make_model, sgd, train_plainly
@@ -15,17 +15,15 @@ from tests.reference import adamw, make_batch, make_model, sgd, train_plainly
 MODES = ["bf16", "bf16_master"]
 
 
-@pytest.mark.parametrize("kind", [SplitStore, InterleavedStore])
-def test_split_and_join_round_trip_every_class_of_value(kind):
+def test_split_and_join_round_trip_every_class_of_value():
     # Every sign, exponent and leading mantissa, with the low halves at which rounding changes.
     lows = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
     value = ((torch.arange(1 << 16)[:, None] << 16) + lows).to(torch.int32).view(-1).view(torch.float32)
-    store = kind(value.shape, Memory(torch.device("cpu")))
+    store = SplitStore(value.shape, Memory(torch.device("cpu")))
     store.write(value)
     with store.opened():
         pass
     high, joined, number = store.value, store.read(), ~value.isnan()
-    assert store.widened().view(torch.int32).equal(high.float().view(torch.int32))
     assert torch.equal(joined[number].view(torch.int32), value[number].view(torch.int32))
     assert joined[~number].isnan().all() and high[~number].isnan().all()
     tie = (value.view(torch.int32) & 0xFFFF) == 0x8000

@@ -59,6 +59,7 @@ class JobRequest:
             setup=setup,
             resume=config["resume"],
             mode=config["mode"],
+            tune_cpu=config["tune_cpu"],
             run_dir=self.run_dir,
             config=config,
             command=self.command,
@@ -92,7 +93,8 @@ def validate(composed: DictConfig) -> dict[str, Any]:
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
 
     sections = {name: values.pop(name, None) for name in (*_JOB_SECTIONS, *_SETUP_SECTIONS)}
-    # A user's own primary config may be older than this section.
+    # A user's own primary config may be older than this key and this section.
+    values.setdefault("tune_cpu", True)
     sections["export"] = sections["export"] or {"_target_": "colo.checkpoint.ExportSettings"}
 
     config = _top_level_schema().check(values)
@@ -114,6 +116,7 @@ def _top_level_schema() -> Schema:
         "seed": ConfigKey(setup_keys["seed"].hint),
         "resume": ConfigKey(job_keys["resume"].hint),
         "timeout_s": ConfigKey(float),
+        "tune_cpu": ConfigKey(bool),
     }
     # Sections are checked one by one. They are listed here so that a misspelt one gets its "Did you mean".
     for name in (*_JOB_SECTIONS, *_SETUP_SECTIONS):

@@ -33,6 +33,7 @@ from colo.cli.config.schema import Schema, locate, missing_key, unknown_key
 from colo.errors import ColoError
 
 REFUSAL = "_refusal_"  # the key that holds the error, in the config of a sweep's job that could not be composed
+_NOT_IN_FINGERPRINT = ("hydra", "logger", "timeout_s", "tune_cpu")  # these change nothing that a job computes
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel has conf/ inside the package, and a checkout has it beside the package.
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -151,7 +152,7 @@ def fingerprint(config: dict[str, Any]) -> str:
 
     Whether a job has a logger is part of it. Where the logger reports to is not.
     """
-    settings = {name: value for name, value in config.items() if name not in ("hydra", "logger", "timeout_s")}
+    settings = {name: value for name, value in config.items() if name not in _NOT_IN_FINGERPRINT}
     text = json.dumps([settings, bool(config.get("logger"))], sort_keys=True, default=str)
     normalised = json.loads(text, parse_float=_int_if_whole)  # 0 and 0.0 are one value
     return hashlib.sha256(json.dumps(normalised).encode()).hexdigest()[:10]
@@ -173,7 +174,7 @@ def _job_folder(config: DictConfig, master_config: DictConfig) -> str:
     # Jobs that differ only in what the fingerprint cannot see still need a folder each.
     unseen = []
     for override in overrides:
-        if REFUSAL in config or override.lstrip("+").startswith(("logger.", "timeout_s")):
+        if REFUSAL in config or override.lstrip("+").startswith(("logger.", "timeout_s", "tune_cpu")):
             unseen.append(override)
     identity = unresolved(config)
     if unseen:

@@ -69,8 +69,6 @@ class Fetcher:
         tensor = self._prefetcher.get(weight)
         if dtype is None:
             return tensor
-        if dtype is torch.float32 and tensor is weight.store.value:
-            return weight.store.widened()
         return pool.cast(tensor, dtype)
 
     def fetch(self, weight: ManagedWeight, for_product: bool = False) -> Tensor:

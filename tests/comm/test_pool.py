@@ -1,3 +1,4 @@
+import contextlib
 import os
 import random
 import resource
@@ -17,6 +18,15 @@ KIB = 1024
 
 def take(region, kib):
     return region.take((kib, KIB), torch.uint8)
+
+
+@contextlib.contextmanager
+def installed(region):
+    pool.install(region)
+    try:
+        yield
+    finally:
+        pool.install(None)
 
 
 def test_tensors_never_overlap_and_all_memory_comes_back():
@@ -55,7 +65,7 @@ def test_gradients_of_another_size_fit_where_the_activations_were():
 
 
 def test_a_full_pool_leaves_the_tensor_to_torch():
-    with pool.in_use(pool.Pool(64 * KIB)):
+    with installed(pool.Pool(64 * KIB)), pool.in_use():
         assert torch.equal(pool.copy(torch.arange(10**5)), torch.arange(10**5))
 
 
@@ -81,17 +91,16 @@ def _with_every_tensor_pooled(check, *arguments):
         tensor.view(-1).view(torch.uint8).fill_(255)
         return tensor
 
-    with mock.patch.object(pool, "_LEAST_BYTES", 1), mock.patch.object(pool.Pool, "take", take):
+    every_size = mock.patch.object(pool, "_LEAST_BYTES", 1)
+    with installed(pool.reserve()), every_size, mock.patch.object(pool.Pool, "take", take):
         result = check(*arguments)
     assert len(taken) > 50
     return result
 
 
 def _matches(name, settings):
-    cores = os.sched_getaffinity(0)
     batches = [make_batch(name, rows, 9, seed=seed) for seed, rows in enumerate((8, 7, 8))]
     assert_matches(make_model(name), batches, clip_norm=0.2, **settings)
-    assert os.sched_getaffinity(0) == cores
 
 
 @pytest.mark.parametrize(
