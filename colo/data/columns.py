@@ -64,7 +64,7 @@ class Columns:
 
     def useful(self, names: Sequence[str]) -> list[str]:
         """Those of the columns that any form could use. A columnar file need not read the others."""
-        wanted = set()
+        wanted: set[str] = set()
         for form in self.forms:
             wanted.update(form.echoes)
             for role in form.roles:

@@ -1,7 +1,7 @@
 """The one place where colo changes how a CPU rank's process gets its memory.
 
-The command does so for the ranks that it runs, unless ``tune_cpu=false``. `colo.prepare` never does, because the process
-is then its caller's. No result depends on it. docs/performance.md has the gains.
+The command does so for the ranks that it runs, unless ``tune_cpu=false``. `colo.prepare` never does, because the
+process is then its caller's. No result depends on it. docs/performance.md has the gains.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ def tune_cpu_rank(*, offload: bool = False) -> None:
     """Tune this process for training on its CPU. Call it before `colo.prepare`, on the thread that will run the steps.
 
     A step's large tensors then come from a memory pool, and glibc keeps the memory that is freed, where each step would
-    otherwise fault it in again. A run with ``offload`` is short of memory, so it gets the opposite: no pool, and a glibc
-    that gives memory back at once. The change lasts as long as the process.
+    otherwise fault it in again. A run with ``offload`` is short of memory, so it gets the opposite: no pool, and a
+    glibc that gives memory back at once. The change lasts as long as the process.
     """
     if offload:
         pool.install(None)

@@ -59,7 +59,7 @@ class Reader:
     def _key(self) -> list[Any]:
         """All that decides which rows are read."""
         columns, data = self.columns, self.data
-        key = [self.source.digest(), columns.forms, columns.named, columns.ignored, data.ignore_labels]
+        key: list[Any] = [self.source.digest(), columns.forms, columns.named, columns.ignored, data.ignore_labels]
         key += [data.encoding, data.delimiter, data.quoted]
         if self.first.kind == "image" and not isinstance(self.source, ImageFolder):
             # A table's images may change while the table stays as it is.
