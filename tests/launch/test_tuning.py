@@ -22,7 +22,7 @@ def test_the_commands_cpu_ranks_get_a_pool_unless_it_is_turned_off_or_they_offlo
 
 def test_prepare_leaves_its_callers_process_as_it_is():
     with mock.patch("ctypes.CDLL") as load_library, mock.patch.object(pool, "Pool") as make_pool:
-        engine = colo.prepare(make_model("stack"), sgd, device="cpu")
+        engine = colo.prepare(make_model("stack"), sgd, device="cpu", targets="labels")
         assert torch.isfinite(engine.step(make_batch("stack")).loss)
         engine.close()
     load_library.return_value.mallopt.assert_not_called()

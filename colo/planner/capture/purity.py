@@ -100,6 +100,8 @@ class Purity:
 
 def _differs(before: Any, after: Any) -> bool:
     """Whether two fingerprints differ. A dict that has only gained keys is a cache, and counts as unchanged."""
+    if before is None and isinstance(after, str):
+        return False  # an option that is chosen on first use, as transformers' classifiers choose their problem_type
     if isinstance(before, dict) and isinstance(after, dict):
         return any(key not in after or _differs(item, after[key]) for key, item in before.items())
     if isinstance(before, tuple) and isinstance(after, tuple) and len(before) == len(after):
