@@ -52,6 +52,7 @@ class CheckpointSettings:
     keep: int | None = 2  # None: all
     background: bool = True
     allow_changes: Sequence[str] = ()
+    best: str | None = None  # a validation figure, such as val_loss
 
     def __post_init__(self) -> None:
         if self.every is not None and self.every < 0:

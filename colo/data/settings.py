@@ -34,6 +34,7 @@ class Data:
     chat_template: str | None = None
     ignore_columns: tuple[str, ...] = ()
     ignore_labels: tuple[str | int, ...] = ()
+    pack: bool = False
 
     def __post_init__(self) -> None:
         # The config gives lists, and a tab is hard to type.

@@ -60,6 +60,9 @@ class EngineInternals(NamedTuple):
     passes: Passes
     state: State
     optimizer_state: OptimizerState
+    inventory: Inventory
+    sharded: ShardedModel
+    updater: Updater
 
 
 class Engine:
@@ -102,7 +105,7 @@ class Engine:
         self._state = State(model, inventory, plan, sharded.weights, device)
         is_whole = plan.positions == 1 and not any(weight.spec.split_axes for weight in sharded.weights.values())
         self._optimizer_state = OptimizerState(updater, sharded.weights, is_whole=is_whole)
-        self.internals = EngineInternals(self._passes, self._state, self._optimizer_state)
+        self.internals = EngineInternals(self._passes, self._state, self._optimizer_state, inventory, sharded, updater)
         self._weights_in_norm = [weight for weight in sharded.weights.values() if self._counts_in_norm(weight)]
         self._pending: StepResult | None = None  # of a `backward` whose gradient is not yet applied
         self._batch_checked = self._rehearsed = False

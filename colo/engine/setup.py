@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,8 @@ class Setup:
     targets: CountTargets | str | None = None
     metrics: Metrics | None = None
     batch_dims: Mapping[str, int | None] | None = None
+    freeze: Sequence[str] = ()
+    ema: float | None = None
 
     def __post_init__(self) -> None:
         # The class is frozen, so text is replaced by what it names through `object`.

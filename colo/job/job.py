@@ -18,6 +18,7 @@ from colo.data.limits import MAX_BATCH_ROWS
 from colo.engine import Engine, make_plan, prepare
 from colo.engine.setup import Setup
 from colo.errors import ColoError
+from colo.job.leaks import refuse_leaks
 from colo.models.built import BuiltModel, ModelSource
 from colo.optim import SGD, AdamW, Schedule
 from colo.planner.plan import Plan
@@ -108,6 +109,8 @@ class Ready:
         logger.info("%s", engine.plan.summary())
         for notice in built.notices():
             logger.warning("%s", notice)
+        if job.data.pack:
+            refuse_leaks(engine, self.corpus, job.train.batch_size)
         return engine
 
 

@@ -16,6 +16,7 @@ from colo.tasks.choices import PACKED_SEQ_LEN, choose_encoding, choose_seq_len
 from colo.tasks.classification import ImageClassification
 from colo.tasks.labels import number_classes
 from colo.tasks.language import MaskedLM
+from colo.tasks.packing import pack_corpus
 from colo.tasks.reader import Reader
 from colo.tasks.report import report_corpus, report_fates
 
@@ -57,7 +58,7 @@ def load_corpus(data: Data, task: Task, model: Model, seed: int) -> Corpus:
     corpus = Corpus(task, encoding, train, val, data.shuffle, seed, label_names, stop_token_ids)
     _check_vocabulary(corpus, limits)
     report_corpus(corpus, names, readers[0].first)
-    return corpus
+    return pack_corpus(corpus, data, limits) if data.pack else corpus
 
 
 def example_batch(data: Data, task: Task, model: Model, size: int) -> Batch:

@@ -30,7 +30,7 @@ _JOB_SECTIONS = ("model", "task", "data", "optim", "lr_schedule", "logger", "tra
 # These may be switched off, as in `pipeline=none`.
 _OPTIONAL_SECTIONS = ("pipeline", "reparam", "offload", "logger")
 # Users write these under `train`, though they are arguments of `Setup`.
-_TRAIN_KEYS_OF_SETUP = ("micro_batches", "clip_norm", "recompute", "compile")
+_TRAIN_KEYS_OF_SETUP = ("micro_batches", "clip_norm", "recompute", "compile", "freeze", "ema")
 
 
 @dataclass(frozen=True)
