@@ -143,6 +143,15 @@ class Corpus:
         return self.val.count if self.val else 0
 
     @property
+    def has_epochs(self) -> bool:
+        """Whether positions [0, N * train_rows) are each row exactly N times. Not so in a mixture or a stream."""
+        return True
+
+    def val_sources(self) -> dict[str, Corpus]:
+        """A mixture's sources that have validation rows, by a name that fits a metric's key. Empty for one source."""
+        return {}
+
+    @property
     def seq_len(self) -> int:
         """The length of the longest row; 1 for images."""
         lengths = [values.shape[1] for values in self.example_batch(1).values() if values.ndim == 2]
