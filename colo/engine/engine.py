@@ -123,6 +123,7 @@ class Engine:
 
     def backward(self, batch: Any) -> StepResult:
         """The first half of `step`: the gradient of this batch's mean loss, in place of any earlier gradient."""
+        self._require_optimizer()
         for weight in self._sharded.weights.values():
             weight.grad = None
         with pool.in_use():
@@ -138,6 +139,7 @@ class Engine:
 
     def update(self) -> None:
         """The second half of `step`: clip and apply the gradient."""
+        self._require_optimizer()
         if self._pending is None:
             raise ColoError("There is no gradient to apply. Call backward(batch) before update().")
         result = self._pending
@@ -232,13 +234,18 @@ class Engine:
         """Free the weights and optimizer state. The model is left on the meta device."""
         for entry in self._inventory.weights.values():
             install(self.model, entry, nn.Parameter(torch.empty(entry.shape, device="meta"), entry.trainable))
-        self.optimizer.state.clear()
-        for group in self.optimizer.param_groups:
-            group["params"].clear()
+        if self.optimizer is not None:
+            self.optimizer.state.clear()
+            for group in self.optimizer.param_groups:
+                group["params"].clear()
         while self._sharded.weights:
             self._sharded.weights.popitem()[1].free()
         gc.collect()
         pool.release_gaps()
+
+    def _require_optimizer(self) -> None:
+        if self.optimizer is None:
+            raise ColoError("This engine was prepared without an optimizer, so it cannot train. Give prepare one.")
 
     def _gradient_divisor(self, norm: Tensor) -> Tensor | None:
         """What the gradient is divided by, to clip it and to undo the loss scale. None if there is neither."""
