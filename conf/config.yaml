@@ -18,7 +18,7 @@ defaults:
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 
-mode: train     # train, plan, check or data
+mode: train     # train, eval, plan, check or data
 mesh: 1x1       # N, AxB or AxBxC; the number of ranks is the product
 device: auto    # auto, cpu or cuda
 seed: 0
@@ -35,6 +35,8 @@ train:
   clip_norm: 1.0       # null turns clipping off
   recompute: false
   compile: false
+  freeze: []           # patterns of the parameters that do not train
+  ema: null            # a decay, such as 0.999: an average of the weights is evaluated and exported
 
 checkpoint:
   _target_: colo.checkpoint.CheckpointSettings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -90,8 +90,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
-    """The rows of metrics.jsonl, without a line that a kill cut short."""
-    path = run_dir / "metrics.jsonl"
+    """The rows of metrics.jsonl."""
+    return _read_lines(run_dir / "metrics.jsonl")
+
+
+def read_samples(run_dir: Path) -> list[dict[str, Any]]:
+    """The rows of samples.jsonl, each with a `step`, a `prompt` and a `completion`."""
+    return _read_lines(run_dir / "samples.jsonl")
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    """The rows of a JSON Lines file, without a line that a kill cut short."""
     if not path.exists():
         return []
     rows = []
@@ -120,19 +129,46 @@ class MetricsFile:
             self._rewrite()
         else:
             self.rows.append(row)
-            self._append(json.dumps(row) + "\n")
-
-    def _append(self, line: str) -> None:
-        size_before = None
-        try:
-            with self._path.open("a", encoding="utf-8") as file:
-                size_before = file.tell()
-                file.write(line)
-        except OSError as error:
-            if size_before is not None:
-                with suppress(OSError):
-                    os.truncate(self._path, size_before)  # other readers would trip over half a line
-            raise CannotWrite.because(error, self._path) from None
+            _append(self._path, _as_lines([row]))
 
     def _rewrite(self) -> None:
-        write_text(self._path, "".join(json.dumps(row) + "\n" for row in self.rows))
+        write_text(self._path, _as_lines(self.rows))
+
+
+class SamplesFile:
+    """samples.jsonl: one line for each prompt at each evaluation. A run without samples has no such file."""
+
+    def __init__(self, run_dir: Path, history: list[dict[str, Any]]) -> None:
+        self.rows = history
+        self._path = run_dir / "samples.jsonl"
+        if history:
+            write_text(self._path, _as_lines(history))
+        else:
+            self._path.unlink(missing_ok=True)  # an earlier run's
+
+    def add(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
+        """Append a step's prompts and completions. They replace those of an earlier evaluation at the same step."""
+        new = [{"step": step, "prompt": prompt, "completion": completion} for prompt, completion in samples]
+        if self.rows and self.rows[-1]["step"] == step:
+            self.rows = [row for row in self.rows if row["step"] != step] + new
+            write_text(self._path, _as_lines(self.rows))
+        else:
+            self.rows += new
+            _append(self._path, _as_lines(new))
+
+
+def _as_lines(rows: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def _append(path: Path, lines: str) -> None:
+    size_before = None
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            size_before = file.tell()
+            file.write(lines)
+    except OSError as error:
+        if size_before is not None:
+            with suppress(OSError):
+                os.truncate(path, size_before)  # other readers would trip over half a line
+        raise CannotWrite.because(error, path) from None

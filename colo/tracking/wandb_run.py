@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -21,9 +23,12 @@ logger = logging.getLogger(__name__)
 _MODES = ("online", "offline", "disabled")
 _START_TIMEOUT_S = 30
 _FINISH_TIMEOUT_S = 60
+_ALERT_TITLE_LENGTH = 63
+_ALERT_TEXT_LENGTH = 4000
+_TABLE_ROWS = 1000  # the table is sent whole at each evaluation, so it holds only the latest samples
 # W&B gives each prefix a section of the dashboard, so `loss` is logged as `train/loss`.
 _SECTIONS = {
-    "train": ("loss", "grad_norm", "loss_scale", "lr", "tokens", "epoch"),
+    "train": ("loss", "mean_loss", "perplexity", "grad_norm", "loss_scale", "lr", "tokens", "epoch"),
     "speed": ("step_s", "tokens_per_s", "mfu", "bubble"),
     "memory": ("peak_memory_mib",),
 }
@@ -39,6 +44,7 @@ class WandB:
     group: str | None = None
     tags: Sequence[str] = ()
     mode: str | None = None
+    log_export: bool = False  # uploads export/ as an artifact
 
     def __post_init__(self) -> None:
         if self.mode is not None and self.mode not in _MODES:
@@ -63,6 +69,8 @@ class WandBRun:
     def __init__(self, settings: WandB | None, run_dir: Path, config: dict[str, Any], previous: dict[str, Any]):
         self.state = previous
         self._run: Any = None
+        self._wants_export = settings is not None and settings.log_export
+        self._metric_keys = set(itertools.chain(*_SECTIONS.values()))  # `log` adds those of the model's own
         if settings is not None and _requested_mode(settings) != "disabled":
             with self._surviving_failure():
                 self._start(settings, run_dir, config)
@@ -70,9 +78,47 @@ class WandBRun:
     def log(self, row: dict[str, Any]) -> None:
         if self._run is None:
             return
+        self._metric_keys.update(row)
         # The step is a metric, because W&B drops rows behind its own counter, and a resumed run goes back.
         with self._surviving_failure():
             self._run.log({_metric_name(key): value for key, value in row.items()})
+
+    def log_samples(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """`rows` are all samples so far, since a panel shows only the table that was logged last."""
+        if self._run is None:
+            return
+        with self._surviving_failure():
+            import wandb
+            from wandb.sdk.data_types.table import MEDIA_TMP
+
+            # A table goes through a folder that W&B made on import, which another fork may have removed.
+            os.makedirs(MEDIA_TMP.name, mode=0o700, exist_ok=True)
+            cells = [[row["step"], row["prompt"], row["completion"]] for row in rows[-_TABLE_ROWS:]]
+            self._run.log({"step": step, "samples": wandb.Table(["step", "prompt", "completion"], cells)})
+
+    def alert(self, title: str, text: str) -> None:
+        if self._run is None:
+            return
+        with self._surviving_failure():
+            self._run.alert(title[:_ALERT_TITLE_LENGTH], text[:_ALERT_TEXT_LENGTH], level="ERROR")
+
+    def log_export(self, folder: Path) -> None:
+        """Add the folder as an artifact of type `model`. Online, this waits for the upload."""
+        if self._run is None or not self._wants_export:
+            return
+        with self._surviving_failure():
+            import wandb
+
+            online = self.state["online"]
+            # A sweep's job is named after its overrides, whose signs an artifact's name may not have.
+            name = re.sub(r"[^\w.-]+", "-", self.state["name"], flags=re.ASCII).strip("-")[:80]
+            artifact = wandb.Artifact(f"model-{name}-{self.state['id']}", type="model")
+            # An offline run is uploaded later, when a resume may have replaced the export. So it needs a copy.
+            artifact.add_dir(str(folder), skip_cache=True, policy="immutable" if online else "mutable")
+            self._run.log_artifact(artifact)
+            if online:
+                logger.info("Uploading %s to W&B.", folder)
+                artifact.wait()  # `finish` would give up on a large one
 
     def finish(self, summary: dict[str, Any], pages: dict[str, str], files: list[Path]) -> list[str]:
         """Upload the HTML `pages` and the `files`, and close the run. Returns lines that say where the run is."""
@@ -94,11 +140,21 @@ class WandBRun:
                     path.write_text(page, encoding="utf-8")
                     panels[f"report/{name}"] = wandb.Html(str(path), inject=False)
                 run.log(panels)
-            run.summary.update(summary)
+            run.summary.update(self._under_metric_names(summary))
             run.finish(exit_code=int(summary["status"] == "failed"))
             self._run = None
             return directions
         return []
+
+    def _under_metric_names(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """W&B's summary already has each metric's last value. A closing figure takes its place."""
+        renamed = {}
+        for key, value in summary.items():
+            if key not in self._metric_keys and not key.startswith("val_"):
+                renamed[key] = value
+            elif value is not None:
+                renamed[_metric_name(key)] = value
+        return renamed
 
     def _start(self, settings: WandB, run_dir: Path, config: dict[str, Any]) -> None:
         """Start online if that is wanted and works, and otherwise offline. It never asks for a key."""
@@ -148,8 +204,8 @@ class WandBRun:
                 silent=True, console="off", init_timeout=_START_TIMEOUT_S, finish_timeout=_FINISH_TIMEOUT_S
             ),
         )
-        self._run.define_metric("step", hidden=True)
-        for section in (*_SECTIONS, "val"):
+        self._run.define_metric("step", hidden=True, summary="none")  # the summary has `steps`
+        for section in (*_SECTIONS, "val", "lr"):
             self._run.define_metric(f"{section}/*", step_metric="step")
         self.state = {
             "id": run_id,
@@ -187,10 +243,12 @@ def _where_to_find(run: Any) -> list[str]:
 
 
 def _metric_name(key: str) -> str:
-    """W&B's name for a key of metrics.jsonl."""
+    """W&B's name for a key of metrics.jsonl. What is not known is a figure that the model returns in training."""
+    if key == "step" or key.startswith("lr/"):
+        return key
     if key.startswith("val_"):
         return f"val/{key.removeprefix('val_')}"
     for section, keys in _SECTIONS.items():
         if key in keys:
             return f"{section}/{key}"
-    return key
+    return f"train/{key}"
