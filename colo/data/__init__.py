@@ -2,7 +2,8 @@
 
 Start with `sources.py`, which turns `data.path` into files and hands each to a reader (`text.py`, `tables.py`,
 `json_files.py` or `arrow.py`). Every reader yields the `Row` of `rows.py`. A task encodes those rows into `cache.py`,
-and `corpus.py` makes batches from there.
+and `corpus.py` makes batches from there. `shards.py` stands in for the cache where the files hold ids already,
+`stream.py` encodes rows only as training reaches them, and `mixture.py` draws on several corpora.
 """
 
 from colo.data.corpus import Corpus

@@ -1,6 +1,7 @@
 """Parquet files, Arrow files and Hugging Face datasets, all read as batches of Arrow records."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from textwrap import shorten
@@ -15,14 +16,19 @@ BATCH_ROWS = 64
 _ARROW_FILE_MAGIC = b"ARROW1"
 
 
-def read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
+def read_parquet(path: Path, columns: Columns, part: int = 0, parts: int = 1) -> Iterator[Row]:
+    """The file, or one of `parts` shares of its row groups. A share is empty if there are too few."""
     import pyarrow
     import pyarrow.parquet
 
     with open_bytes(path) as stream:
         try:
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            yield from read_batches(file.iter_batches(BATCH_ROWS), file.schema_arrow, str(path), columns)
+            # Rounding up puts the first row group in the first share.
+            start, stop = (math.ceil(number * file.num_row_groups / parts) for number in (part, part + 1))
+            batches = file.iter_batches(BATCH_ROWS, range(start, stop)) if stop > start else ()
+            name = f"{path} from row group {start}" if start else str(path)
+            yield from read_batches(batches, file.schema_arrow, name, columns)
         except pyarrow.ArrowException as error:
             raise ColoError(f"{path} is not a whole Parquet file: {error} Write or fetch it again.") from None
 
@@ -108,7 +114,7 @@ def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file() and any(path.glob("*.arrow"))
 
 
-def load_splits(name: str, subset: str | None, key: str) -> dict[str, Any]:
+def load_splits(name: str, subset: str | None, key: str, streaming: bool = False) -> dict[str, Any]:
     """The splits of a dataset on disk or on the hub; a lone one is called `train`. `key` is the setting for `name`."""
     import datasets
 
@@ -117,6 +123,8 @@ def load_splits(name: str, subset: str | None, key: str) -> dict[str, Any]:
         # A dataset held in memory lists no files, and its files are what the token cache is keyed by.
         if on_disk:
             loaded = datasets.load_from_disk(name, keep_in_memory=False)
+        elif streaming:
+            loaded = datasets.load_dataset(name, subset, streaming=True)
         else:
             loaded = datasets.load_dataset(name, subset, keep_in_memory=False)
     except Exception as error:  # The hub's client and each format's builder raise types of their own.

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from colo.data.cache import Arrays, RowStore, digest_of
+from colo.data.id_limit import IdLimit
 from colo.data.limits import require_batch_fits
 from colo.data.order import permute
 from colo.data.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from colo.data.images import ImageFormat
 
 IGNORE = -100  # the label of a token that is no target
+
+
+def is_training_seed(seed: str) -> bool:
+    """Whether a row's seed is from `select_train`, whose stream is the run's seed. All other streams are words."""
+    stream, _, position = seed.partition("/")
+    return bool(position) and stream.removeprefix("-").isdigit()
 
 
 @dataclass(frozen=True)
@@ -112,7 +119,7 @@ class Selection:
         numbers += sorted(self._widest.difference(numbers))
         numbers = numbers or [0]  # a batch of no rows takes its shape from one
         seeds = [f"{self.stream}/{self.position + number}" for number in numbers]
-        batch = self.corpus.task.collate(self.split.rows(self.places[numbers]), self.corpus.encoding, seeds)
+        batch = self.corpus.collate(self.split.rows(self.places[numbers]), seeds)
         return {name: values[:count] for name, values in batch.items()}
 
     @cached_property
@@ -133,6 +140,7 @@ class Corpus:
     label_names: tuple[str, ...] | None = None
     # The tokens that end a trained answer or turn. A chat template's may differ from the tokenizer's own end token.
     stop_token_ids: tuple[int, ...] = ()
+    id_limit: IdLimit = field(default_factory=IdLimit)  # shared with the splits whose ids are checked as they are read
 
     @property
     def train_rows(self) -> int:
@@ -198,12 +206,33 @@ class Corpus:
         """A batch with the keys that all have, at the longest length."""
         # Only one row is stretched: a batch with no padding at all lets a model skip its mask.
         stretched = {}
-        for name, values in self.train.rows(np.arange(1))[0].items():
+        for name, values in self._example_rows(np.arange(1))[0].items():
             stretched[name] = np.resize(values, max(split.longest(name) for split in self._splits))
         require_batch_fits(size, self.task.collate([stretched], self.encoding, ["example/0"]))
 
-        rows = [stretched, *self.train.rows(np.arange(1, size) % self.train.count)]
+        rows = [stretched, *self._example_rows(np.arange(1, size))]
         return self.task.collate(rows, self.encoding, [f"example/{index}" for index in range(size)])
+
+    def _example_rows(self, numbers: np.ndarray) -> list[Arrays]:
+        return self.train.rows(numbers % self.train.count)
+
+    def collate(self, rows: Sequence[Arrays], seeds: Sequence[str]) -> dict[str, Tensor]:
+        """Rows of one of the splits as a batch."""
+        return self.task.collate(rows, self.encoding, seeds)
+
+    def read_together(self, selection: Selection) -> None:
+        """Collective. A stream's ranks share the work of encoding these rows. Any other corpus has them already."""
+
+    def state(self, position: int) -> dict[str, Any]:
+        """What a checkpoint keeps, as JSON, so that reading can go on at `position`. Any rank's will do."""
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Goes on from a `state`. Call it on every rank, before the first training batch."""
+
+    def fit_to(self, module: nn.Module) -> None:
+        """Tells the corpus of the model, whose embeddings limit the ids that were not checked up front."""
+        self.id_limit.fit_to(module)
 
     def count_tokens(self, batch: dict[str, Tensor]) -> int:
         return self.task.count_tokens(batch)

@@ -121,6 +121,16 @@ class ImageFormat:
             self.save(Path(folder))
             return _load_processor(folder)
 
+    @cached_property
+    def reverses_channels(self) -> bool:
+        """Whether the model takes blue first, as a few processors arrange."""
+        from PIL import Image
+
+        if self.shape[0] != 3:
+            return False
+        red, _, blue = self.to_levels(Image.new("RGB", (64, 64), "red")).reshape(3, -1).mean(1)
+        return bool(blue > red)
+
     def _black_and_step(self) -> tuple[np.ndarray, np.ndarray]:
         """The value of level 0, and what each level adds to it, both as [channels, 1, 1]."""
         black = np.array(self.black, np.float32).reshape(-1, 1, 1)

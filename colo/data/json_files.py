@@ -9,7 +9,7 @@ from typing import IO, Any
 from colo.data.columns import Columns
 from colo.data.json_tables import rows_of_object
 from colo.data.rows import MAX_RECORD_CHARS, Row, too_large
-from colo.data.text import lines_of, open_text, suffix_of
+from colo.data.text import ByteSpan, lines_of, name_of, open_text, suffix_of
 from colo.errors import ColoError
 
 _BLOCK_CHARS = 2**16
@@ -21,12 +21,20 @@ _LINE_DECODER = json.JSONDecoder(strict=False)
 
 def read_json(path: Path, columns: Columns, encoding: str | None) -> Iterator[Row]:
     """Either format may come under the other's suffix. A document is read as any number of values in a row."""
-    one_a_line = suffix_of(path) != ".json" and not _start_of(path, encoding).startswith(("[", "{\n"))
+    if has_a_record_a_line(path, encoding):
+        yield from read_json_lines(path, columns, encoding)
+        return
     with open_text(path, encoding) as stream:
-        if one_a_line:
-            yield from _read_lines(stream, path, columns)
-        else:
-            yield from _Document(stream, path).rows(columns)
+        yield from _Document(stream, path).rows(columns)
+
+
+def has_a_record_a_line(path: Path, encoding: str | None) -> bool:
+    return suffix_of(path) != ".json" and not _start_of(path, encoding).startswith(("[", "{\n"))
+
+
+def read_json_lines(path: Path, columns: Columns, encoding: str | None, span: ByteSpan | None = None) -> Iterator[Row]:
+    with open_text(path, encoding, span) as stream:
+        yield from _read_lines(stream, name_of(path, span), columns)
 
 
 def holds_json_rows(path: Path, columns: Columns, encoding: str | None) -> bool:
@@ -44,11 +52,11 @@ def _start_of(path: Path, encoding: str | None) -> str:
         return stream.read(_BLOCK_CHARS).lstrip()
 
 
-def _broken(path: Path, line: int, problem: str) -> ColoError:
+def _broken(path: Path | str, line: int, problem: str) -> ColoError:
     return ColoError(f"{path}, line {line}: this is not valid JSON ({problem}). Mend or remove the record.")
 
 
-def _read_lines(stream: IO[str], path: Path, columns: Columns) -> Iterator[Row]:
+def _read_lines(stream: IO[str], path: str, columns: Columns) -> Iterator[Row]:
     for number, line in enumerate(lines_of(stream, path), 1):
         if line.isspace() or not line:
             continue

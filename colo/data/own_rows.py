@@ -9,20 +9,32 @@ import torch
 from torch import Tensor
 
 from colo.comm.collectives import Group
+from colo.comm.peers import Peers, SharedError
 from colo.data.corpus import Selection
+from colo.errors import ColoError
 from colo.pipeline.micro_batches import GlobalBatch
+
+_FAULT = 2**62  # in place of a number of targets, all of which it exceeds
 
 
 class OwnRows(GlobalBatch):
     """This rank's view of one global batch.
 
-    Making one builds the ``expected`` ranges of rows, and may be done on any thread. Then call `count`, on every rank.
+    Making one builds the ``expected`` ranges of rows. Then call `count`. Every rank does both, for the same batches in
+    the same order. Make the first training batch on the main thread, since a stream then makes its process group. The
+    others may be made on any thread.
     """
 
     def __init__(self, selection: Selection, expected: Iterable[range], device: torch.device) -> None:
         self._selection, self._device = selection, device
-        self._built = {rows: self._build(rows) for rows in dict.fromkeys(expected)}
-        self._example = next(iter(self._built.values()))
+        self._built: dict[range, dict[str, Tensor]] = {}
+        self._fault: str | None = None  # in the data. Only this rank may have met it, so `count` raises it on all.
+        try:
+            selection.corpus.read_together(selection)
+            self._built = {rows: self._build(rows) for rows in dict.fromkeys(expected)}
+        except ColoError as error:
+            self._fault = str(error)
+        self._example = next(iter(self._built.values()), {})
         self.row_dims = [0] * len(self._example)
         self.tokens = 0
 
@@ -36,7 +48,12 @@ class OwnRows(GlobalBatch):
             if rows:
                 own_targets[rows.start : rows.stop] = count_targets(batch)
                 own_tokens[rows.start] = self._selection.corpus.count_tokens(batch)
+        if self._fault is not None:
+            own_targets[0] = _FAULT
         counts, tokens = Group.world().maximum(table).numpy()
+        if counts[0] == _FAULT:
+            faults = Peers().gather(self._fault)
+            raise SharedError(next(fault for fault in faults if fault is not None))
         self.counts, self.tokens = counts, int(np.sum(tokens))
         return self
 

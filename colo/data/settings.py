@@ -2,9 +2,12 @@
 
 import codecs
 from dataclasses import dataclass
+from typing import Any
 
 from colo.data.limits import MAX_SEQ_LEN
 from colo.errors import ColoError
+
+TOKEN_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64")
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,17 @@ class Data:
     ignore_columns: tuple[str, ...] = ()
     ignore_labels: tuple[str | int, ...] = ()
     pack: bool = False
+    token_dtype: str | None = None
+    mix: tuple[dict[str, Any], ...] | None = None
+    streaming: bool = False
+    stream_lanes: int = 32
 
     def __post_init__(self) -> None:
         # The config gives lists, and a tab is hard to type.
         object.__setattr__(self, "ignore_columns", tuple(self.ignore_columns))
         object.__setattr__(self, "ignore_labels", tuple(self.ignore_labels))
+        if self.mix is not None:
+            object.__setattr__(self, "mix", tuple(self.mix))
         if self.delimiter in ("tab", "\\t"):
             object.__setattr__(self, "delimiter", "\t")
         self._check_sizes()
@@ -63,6 +72,8 @@ class Data:
             raise ColoError(f"data.seq_len={self.seq_len} leaves nothing to predict. Use 2 or more.")
         if self.seq_len is not None and self.seq_len > MAX_SEQ_LEN:
             raise ColoError(f"data.seq_len={self.seq_len} is past the limit of {MAX_SEQ_LEN:,} tokens. Lower it.")
+        if self.stream_lanes < 1:
+            raise ColoError(f"data.stream_lanes={self.stream_lanes} would read nothing. Use 1 or more.")
 
     def _check_file_settings(self) -> None:
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
@@ -74,6 +85,8 @@ class Data:
                 raise ColoError(
                     f"data.encoding={self.encoding} is not a known encoding. Use a name such as utf-8 or cp1252."
                 ) from None
+        if self.token_dtype not in (None, *TOKEN_DTYPES):
+            raise ColoError(f"data.token_dtype={self.token_dtype} is not known. Use one of: {', '.join(TOKEN_DTYPES)}.")
         for key, path in (("path", self.path), ("val_path", self.val_path)):
             if path == "":
                 raise ColoError(f"data.{key} is empty. Give a file, a folder or a glob, or leave it unset.")

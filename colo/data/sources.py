@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-from colo.data import arrow, split_names
+from colo.data import arrow, shards, split_names
 from colo.data.columns import Columns
 from colo.data.json_files import holds_json_rows, read_json
 from colo.data.rows import Row
@@ -24,15 +24,15 @@ from colo.errors import ColoError
 
 logger = logging.getLogger(__name__)
 
-_JSON = {".json", ".jsonl", ".ndjson", ".jsonlines"}
+JSON = {".json", ".jsonl", ".ndjson", ".jsonlines"}
 _TABLES = {".csv", ".tsv", ".tab", ".psv"}
-_PARQUET = {".parquet", ".pq"}
+PARQUET = {".parquet", ".pq"}
 _ARROW = {".arrow", ".feather"}
 _TEXT = {".txt", ".text", ".md", ".rst"}
 _IMAGES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
-_UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".zst", ".pkl", ".npy", ".pt"}
+_UNREADABLE = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".zip", ".tar", ".zst", ".pkl", ".pt"}
 # What is picked up from a folder.
-_DATA = _JSON | _TABLES | _PARQUET | _TEXT
+_DATA = JSON | _TABLES | PARQUET | _TEXT
 _NAMES_OF_NO_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 
 
@@ -82,30 +82,30 @@ class Files(Source):
     def rows(self, columns: Columns, data: Data) -> Iterator[Row]:
         for path in self.paths:
             folder = path.parent
-            for row in _read_file(path, columns, data):
+            for row in read_file(path, columns, data):
                 row.folder = folder
                 yield row
 
     def digest(self) -> str:
         return digest_files((suffix_of(path), path) for path in self.paths)
 
-    def stamp(self) -> object:
+    def stamp(self) -> list[tuple[int, int]]:
         try:
             return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, self.paths)]
         except OSError as error:
             raise _unreadable(error.filename, error) from None
 
 
-def _read_file(path: Path, columns: Columns, data: Data) -> Iterator[Row]:
+def read_file(path: Path, columns: Columns, data: Data) -> Iterator[Row]:
     suffix = suffix_of(path)
     if suffix in _UNREADABLE or suffix in _IMAGES:
         raise ColoError(
             f"{path}: this task cannot read {suffix} files. Give text, JSON Lines, JSON, CSV, TSV or Parquet; save a "
             "spreadsheet as CSV UTF-8; for a folder of images, use task=image_classification."
         )
-    if suffix in _JSON:
+    if suffix in JSON:
         return read_json(path, columns, data.encoding)
-    if suffix in _PARQUET:
+    if suffix in PARQUET:
         return arrow.read_parquet(path, columns)
     if suffix in _ARROW:
         return arrow.read_arrow(path, columns)
@@ -115,10 +115,22 @@ def _read_file(path: Path, columns: Columns, data: Data) -> Iterator[Row]:
     # The suffix settles nothing. Records that were taken for plain text would train with no error.
     if holds_json_rows(path, columns, data.encoding):
         return read_json(path, columns, data.encoding)
+    if kind := plain_text_kind(path, columns, data):
+        return read_plain_text(path, kind, data.encoding)
+    return read_table(path, columns, data)
+
+
+def has_format_suffix(path: Path) -> bool:
+    """Whether the suffix names a format other than plain text."""
+    return suffix_of(path) in JSON | _TABLES | PARQUET | _ARROW | _IMAGES | _UNREADABLE
+
+
+def plain_text_kind(path: Path, columns: Columns, data: Data) -> str | None:
+    """The kind of row that a file of text gives, or None if it is to be read as a table."""
     kind = columns.plain_text_kind()
-    if kind is None or columns.named or holds_table_rows(path, columns, data):
-        return read_table(path, columns, data)
-    return read_plain_text(path, kind, data.encoding)
+    if kind is None or data.delimiter or columns.named or holds_table_rows(path, columns, data):
+        return None
+    return kind
 
 
 @dataclass
@@ -141,7 +153,9 @@ class HubDataset(Source):
     """One split of a `datasets` dataset, from the hub or from `save_to_disk`."""
 
     name: str
-    dataset: Any
+    dataset: Any  # an `IterableDataset` if it is streamed from the hub
+    path: str
+    split: str
 
     def rows(self, columns: Columns, data: Data) -> Iterator[Row]:
         batches = self.dataset.with_format("arrow").iter(arrow.BATCH_ROWS)
@@ -231,8 +245,8 @@ def _splits(given: str, key: str, data: Data, images: bool) -> dict[str, Source]
     if path.is_file():
         return {"train": Files(given, [path])}
     if arrow.is_saved_dataset(path) or (not path.exists() and _could_be_hub_name(given)):
-        loaded = arrow.load_splits(str(path), data.subset, key)
-        return {split: HubDataset(f"{given} ({split})", rows) for split, rows in loaded.items()}
+        loaded = arrow.load_splits(str(path), data.subset, key, data.streaming)
+        return {split: HubDataset(f"{given} ({split})", rows, str(path), split) for split, rows in loaded.items()}
     if not path.is_dir():
         return {"train": _glob_source(given, key, images)}
     files = _walk(path)
@@ -246,7 +260,7 @@ def _could_be_hub_name(name: str) -> bool:
     path = Path(name)
     return (
         re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
-        and suffix_of(path) not in _DATA | _ARROW | _UNREADABLE
+        and suffix_of(path) not in _DATA | _ARROW | _UNREADABLE | shards.SUFFIXES
         and not (len(path.parts) == 2 and path.parent.is_dir())
     )
 
@@ -295,11 +309,11 @@ def _is_data(file: Path) -> bool:
 
 
 def _file_splits(folder: Path, files: list[Path], key: str) -> dict[str, Source]:
-    usable = [file for file in files if _is_data(file)]
+    usable = shards.shards_or_others(files, [file for file in files if _is_data(file)])
     if not usable:
         raise ColoError(
             f"data.{key}={folder} holds no text, JSON Lines, JSON, CSV, TSV or Parquet file among its {len(files)} "
-            f"files. Name other files by a glob, such as '{folder}/**/*.py'; for images, use "
+            f"files, and no token shard. Name other files by a glob, such as '{folder}/**/*.py'; for images, use "
             "task=image_classification."
         )
     if skipped := sorted(set(files) - set(usable)):

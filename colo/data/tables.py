@@ -16,6 +16,8 @@ from colo.data.table_header import NO_DELIMITER, Header
 from colo.data.text import lines_of, open_text, suffix_of
 from colo.errors import ColoError
 
+_STREAM_SAMPLE = 10_000  # the records by which a stream settles a table's quoting
+
 
 class _Quoting(Enum):
     """How a file writes a quote that is part of a cell."""
@@ -34,6 +36,7 @@ class _Table:
     header: Header
     quoting: _Quoting = _Quoting.DOUBLED
     has_row_names: bool = False  # each record begins with a cell that the header has no name for
+    sample: int | None = None  # how many records settle the quoting, if not all
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
         """Each record's line and cells. Blank records and repeats of the header are passed over."""
@@ -55,7 +58,7 @@ class _Table:
     def count_records(self) -> int | ColoError:
         """The number of records, or the fault that stops this way of reading."""
         try:
-            return sum(1 for _ in self.records())
+            return sum(1 for _ in islice(self.records(), self.sample))
         except ColoError as error:
             return error
 
@@ -105,8 +108,13 @@ def read_table(path: Path, columns: Columns, data: Data) -> Iterator[Row]:
     header = table_header.find_header(lines, path, columns, data.delimiter)
     if header is None:
         raise table_header.missing_header(lines, path, columns, data.delimiter)
-    table = _Table(path, data.encoding, header, has_row_names=_has_row_names(header, lines))
-    for line, cells in _settle_quoting(table, data.quoted).records():
+    sample = _STREAM_SAMPLE if data.streaming else None
+    table = _Table(path, data.encoding, header, has_row_names=_has_row_names(header, lines), sample=sample)
+    table = _settle_quoting(table, data.quoted)
+    records = table.records()
+    if sample and data.quoted is None and _may_have_bare_quotes(table) and len(header.names) > 1:
+        records = _refusing_doubtful_line_breaks(table)
+    for line, cells in records:
         yield columns.table_row(header.match, header.names, cells, f"{path}, line {line}")
 
 
@@ -165,10 +173,28 @@ def _settle_quoting(table: _Table, quoted: bool | None) -> _Table:
         escaped = replace(table, quoting=_Quoting.ESCAPED)
         if not isinstance(escaped.count_records(), ColoError):
             return escaped
-    is_tsv = header.delimiter == "\t" or (header.delimiter == NO_DELIMITER and suffix_of(table.path) != ".csv")
-    if quoted or header.quoted or not is_tsv:
+    if quoted or not _may_have_bare_quotes(table):
         return table
     return _settle_tsv(table)
+
+
+def _may_have_bare_quotes(table: _Table) -> bool:
+    header = table.header
+    is_tsv = header.delimiter == "\t" or (header.delimiter == NO_DELIMITER and suffix_of(table.path) != ".csv")
+    return is_tsv and not header.quoted
+
+
+def _refusing_doubtful_line_breaks(table: _Table) -> Iterator[tuple[int, list[str]]]:
+    """The records of a TSV whose quoting a sample settled. Two stray quotes later on would swallow the rows between."""
+    bare = replace(table, quoting=_Quoting.NONE)
+    is_surely_quoted = isinstance(bare.count_records(), ColoError)
+    for line, cells in table.records():
+        if not is_surely_quoted and any("\n" in cell for cell in cells):
+            raise ColoError(
+                f"{table.path}, line {line}: the quote here may open a cell of several lines or be an ordinary "
+                "character. Say which with data.quoted=true or data.quoted=false."
+            )
+        yield line, cells
 
 
 def _settle_tsv(quoted: _Table) -> _Table:

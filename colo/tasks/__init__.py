@@ -2,6 +2,7 @@
 
 Start with `Task` in `base.py`, and then `load_corpus` in `loading.py`, which joins a task to the user's files. The
 tasks are in `language.py` and `classification.py`. A conversation becomes ids and targets in `chat.py`.
+`inputs.py` and `streaming.py` hold the ways in which one source becomes a corpus.
 """
 
 from colo.tasks.base import Task

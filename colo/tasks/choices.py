@@ -15,6 +15,7 @@ from colo.data.tokenizer import Bytes, Chars, Pretrained, Tokenizer
 from colo.errors import ColoError
 from colo.tasks.base import Model, ModelLimits, Task
 from colo.tasks.classification import ImageClassification
+from colo.tasks.inputs import Input
 from colo.tasks.language import CausalLM, Seq2Seq
 from colo.tasks.reader import Reader
 
@@ -23,24 +24,33 @@ logger = logging.getLogger(__name__)
 PACKED_SEQ_LEN = 128
 
 
-def choose_encoding(data: Data, task: Task, model: Model, limits: ModelLimits, readers: list[Reader]) -> Encoding:
-    """`readers` are those of the training rows and, if they are kept apart, of the validation rows."""
-    first = readers[0].first
+def choose_encodings(data: Data, task: Task, model: Model, limits: ModelLimits, inputs: list[Input]) -> list[Encoding]:
+    """One for each source. They share a tokenizer or an image format, and the id that pads."""
+    readers = [reader for each in inputs for reader in each.readers]
     if data.chat_template and not isinstance(task, CausalLM):
         raise ColoError(f"task={task.name} has no use for data.chat_template. Leave it unset, or use task=causal_lm.")
     if isinstance(task, ImageClassification):
-        image = replace(task.image_format(limits, first), grey_range=_grey_range(readers))
-        return Encoding(first.kind, 1, image=image)
+        image = replace(task.image_format(limits, readers[0].first), grey_range=_grey_range(readers))
+        return [Encoding(each.kind, 1, image=image) for each in inputs]
 
-    tokenizer = _choose_tokenizer(data, task, model, limits, readers)
-    if data.chat_template and first.kind != "answers":
+    text_readers = [reader for reader in readers if reader.first.kind != "ids"]
+    tokenizer = _choose_tokenizer(data, task, model, limits, text_readers)
+    if data.chat_template and all(each.kind != "answers" for each in inputs):
         logger.warning("These rows are not conversations, so data.chat_template changes nothing that is trained on.")
-    seq_len = choose_seq_len(data, limits, _usual_seq_len(first.kind, task, limits))
-    if tokenizer and first.kind != "ids" and seq_len <= len(tokenizer.prefix) + len(tokenizer.suffix):
-        raise ColoError(f"data.seq_len={seq_len} has room only for the tokenizer's special tokens. Raise it.")
-    encoding = Encoding(first.kind, seq_len, _pad_id(first.kind, tokenizer, limits), limits.vocab_size, tokenizer)
-    task.check(encoding)
-    return encoding
+    pad_id = _pad_id(bool(text_readers), tokenizer, limits)
+    encodings = []
+    for each in inputs:
+        seq_len = choose_seq_len(each.data, limits, each.usual_seq_len or _usual_seq_len(each.kind, task, limits))
+        if tokenizer and each.kind != "ids" and seq_len <= len(tokenizer.prefix) + len(tokenizer.suffix):
+            raise ColoError(f"data.seq_len={seq_len} has room only for the tokenizer's special tokens. Raise it.")
+        if tokenizer is None and each.kind == "packed" and not isinstance(task, CausalLM):
+            raise ColoError(
+                f"task={task.name} needs the special tokens of the tokenizer that made {each.names[0]}. "
+                "Name it in data.tokenizer."
+            )
+        encodings.append(Encoding(each.kind, seq_len, pad_id, limits.vocab_size, tokenizer))
+        task.check(encodings[-1])
+    return encodings
 
 
 def choose_seq_len(data: Data, limits: ModelLimits, usual: int) -> int:
@@ -63,11 +73,11 @@ def _usual_seq_len(kind: str, task: Task, limits: ModelLimits) -> int:
     return task.longest_row
 
 
-def _pad_id(kind: str, tokenizer: Tokenizer | None, limits: ModelLimits) -> int:
+def _pad_id(has_text: bool, tokenizer: Tokenizer | None, limits: ModelLimits) -> int:
     """The model's padding token, or the tokenizer's, or its end token: the first that the model can embed."""
     if limits.vocab_size:
         vocab_size = limits.vocab_size
-    elif tokenizer and kind != "ids":
+    elif tokenizer and has_text:
         vocab_size = tokenizer.vocab_size
     else:
         # A model that says nothing of its vocabulary, and is given ready-made ids, is sure to have only the id 0.
@@ -89,8 +99,8 @@ def _grey_range(readers: list[Reader]) -> GreyRange:
 def _choose_tokenizer(
     data: Data, task: Task, model: Model, limits: ModelLimits, readers: list[Reader]
 ) -> Tokenizer | None:
-    """None for rows of ids, unless there is a tokenizer to put in the export."""
-    has_ids = readers[0].first.kind == "ids"
+    """`readers` are those of text. With ids alone it is None, unless there is a tokenizer to put in the export."""
+    has_ids = not readers
     template = None
     if data.chat_template not in (None, "model"):
         template = _read_template(str(data.chat_template), limits)
@@ -128,7 +138,7 @@ def _chars(task: Task, readers: list[Reader], template: str | None) -> Chars:
     if template:
         # A template writes its own text, and JSON.
         alphabet += template + string.printable
-    is_packed_for_causal_lm = readers[0].first.kind == "packed" and isinstance(task, CausalLM)
+    is_packed_for_causal_lm = all(reader.first.kind == "packed" for reader in readers) and isinstance(task, CausalLM)
     return Chars(alphabet, specials=not is_packed_for_causal_lm)
 
 

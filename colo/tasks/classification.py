@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from colo.data.augment import CHANGES, augmented, store_original
 from colo.data.cache import Arrays
-from colo.data.corpus import Encoding
+from colo.data.corpus import Encoding, is_training_seed
 from colo.data.images import ImageFormat, is_blank, open_image
 from colo.data.limits import MAX_IMAGE_SIDE
 from colo.data.rows import Form, Row
@@ -87,9 +88,15 @@ class TextClassification(Task):
 
 @dataclass(frozen=True)
 class ImageClassification(Task):
-    """One class for an image. `image_size` replaces the model's image processor with a plain resize to a square."""
+    """One class for an image. `image_size` replaces the model's image processor with a plain resize to a square.
+
+    `augment` lists the random changes to training images, and `True` means `crop` and `flip`. A crop takes at least
+    `crop_area` of the image.
+    """
 
     image_size: int | None = None
+    augment: bool | tuple[str, ...] = False
+    crop_area: float = 0.08
 
     name = "image_classification"
     classifies = True
@@ -101,6 +108,21 @@ class ImageClassification(Task):
             raise ColoError(f"task.image_size={self.image_size} is not a size. Give a side in pixels, such as 224.")
         if self.image_size is not None and self.image_size > MAX_IMAGE_SIDE:
             raise ColoError(f"task.image_size={self.image_size} is past the limit of {MAX_IMAGE_SIDE:,}. Lower it.")
+        if not isinstance(self.augment, bool):
+            object.__setattr__(self, "augment", tuple(self.augment))
+        if unknown := [name for name in self._changes if name not in CHANGES]:
+            raise ColoError(f"task.augment has {unknown[0]!r}, which is not known. Choose from: {', '.join(CHANGES)}.")
+        if not 0 < self.crop_area <= 1:
+            raise ColoError(f"task.crop_area={self.crop_area} is not a share of an image. Use above 0, and at most 1.")
+
+    @property
+    def _changes(self) -> tuple[str, ...]:
+        if isinstance(self.augment, bool):
+            return ("crop", "flip") if self.augment else ()
+        return self.augment
+
+    def recipe(self) -> object:
+        return "with originals" if "crop" in self._changes else None
 
     def image_format(self, limits: ModelLimits, first: Row | None) -> ImageFormat:
         """The user's size, or else the model's processor or size, or else the size of a small `first` image."""
@@ -127,10 +149,20 @@ class ImageClassification(Task):
                 # A folder may mix grey images that use 8 bits of their 16 with some that use all.
                 image = open_image(row, channels)
                 tally.note("blank_image" if is_blank(image) else "dark_image", row)
-            yield {"pixel_values": image_format.to_levels(image), "labels": read_label(row, tally)}
+            arrays = {"pixel_values": image_format.to_levels(image), "labels": read_label(row, tally)}
+            if "crop" in self._changes:
+                arrays["original"] = store_original(image, image_format)
+            yield arrays
 
     def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> Batch:
-        pixels = _format_of(encoding).to_pixel_values(np.stack([row["pixel_values"] for row in rows]))
+        image_format = _format_of(encoding)
+        levels = []
+        for row, seed in zip(rows, seeds, strict=True):
+            if self._changes and is_training_seed(seed):
+                levels.append(augmented(row, image_format.shape, self._changes, self.crop_area, seed))
+            else:
+                levels.append(row["pixel_values"])
+        pixels = image_format.to_pixel_values(np.stack(levels))
         labels = [int(row["labels"][0]) for row in rows]
         return {"pixel_values": torch.from_numpy(pixels), "labels": torch.tensor(labels)}
 

@@ -4,6 +4,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -93,7 +94,7 @@ def number_classes(
     number_of = {_gist(name): number for number, name in enumerate(classes.names)}
     if classes.labels_are_numbers:
         number_of |= {str(number): number for number in range(len(classes.names))}
-    for name, label in seen[-1].items():
+    for name, label in chain.from_iterable(labels.items() for labels in seen):
         if _gist(name) not in number_of:
             raise ColoError(
                 f"{label.first_seen}: the label {name!r} is not among those of the training rows "

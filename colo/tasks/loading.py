@@ -1,64 +1,77 @@
-"""From settings to a corpus: choose the encoding, fill the cache, report on it, and split off validation rows."""
+"""From settings to a corpus: open each source, choose the encoding, load them, and mix them if there are several."""
 
 import logging
 from dataclasses import replace
 
-from colo.data.cache import RowStore
 from colo.data.columns import Columns
 from colo.data.corpus import Corpus, CorpusSplit, Encoding
+from colo.data.id_limit import IdLimit
 from colo.data.limits import require_batch_fits
+from colo.data.mix_entries import mix_entries
+from colo.data.mixture import Mixture
 from colo.data.settings import Data
 from colo.data.sources import find_sources
 from colo.data.tokenizer import Bytes
 from colo.errors import ColoError
 from colo.tasks.base import Batch, Label, Model, ModelLimits, Task
-from colo.tasks.choices import PACKED_SEQ_LEN, choose_encoding, choose_seq_len
+from colo.tasks.choices import PACKED_SEQ_LEN, choose_encodings, choose_seq_len
 from colo.tasks.classification import ImageClassification
+from colo.tasks.inputs import CachedInput, Input, ShardInput, holds_shards
 from colo.tasks.labels import number_classes
 from colo.tasks.language import MaskedLM
 from colo.tasks.packing import pack_corpus
-from colo.tasks.reader import Reader
-from colo.tasks.report import report_corpus, report_fates
+from colo.tasks.report import report_mixture
+from colo.tasks.streaming import StreamInput
 
 logger = logging.getLogger(__name__)
-
-# Unless told otherwise, this share of the rows is held out, up to this many.
-VAL_FRACTION, VAL_ROWS = 0.05, 256
 
 
 def load_corpus(data: Data, task: Task, model: Model, seed: int) -> Corpus:
     """Check the data, and encode it unless the cache has it. Any number of processes may call this at once."""
-    # Each list below has one item for the training rows, and a second if the validation rows are kept apart.
-    columns = Columns(task.forms, data.named_columns(), data.ignore_columns)
-    sources = find_sources(data, images=isinstance(task, ImageClassification))
-    readers = [Reader(source, columns, data) for source in sources if source]
-    names = [reader.source.name for reader in readers]
-    readers[0].check_kind(readers[-1].first)
+    if data.mix is None:
+        return _load_each(data, [data], task, model, seed)[0]
+    entries = mix_entries(data)
+    corpora = _load_each(data, [entry.data for entry in entries], task, model, seed)
+    sources = {entry.name: corpus for entry, corpus in zip(entries, corpora, strict=True)}
+    mixture = Mixture.of(sources, [entry.weight for entry in entries])
+    report_mixture(mixture)
+    return mixture
 
+
+def _load_each(data: Data, sources: list[Data], task: Task, model: Model, seed: int) -> list[Corpus]:
+    """A corpus for each source's settings. They share their tokenizer and their classes."""
+    inputs = [_open(source, task) for source in sources]
     limits = model.limits()
-    encoding = choose_encoding(data, task, model, limits, readers)
-    stores = [reader.encode(task, encoding) for reader in readers]
-    for name, store in zip(names, stores, strict=True):
-        report_fates(name, store, encoding)
-    if stores[0].columns.keys() != stores[-1].columns.keys():
-        raise ColoError(f"{names[0]} and {names[-1]} must have the same columns.")
+    encodings = choose_encodings(data, task, model, limits, inputs)
+    id_limit = IdLimit.of(limits.vocab_size)
+    corpora = [each.load(task, encoding, seed, id_limit) for each, encoding in zip(inputs, encodings, strict=True)]
+    if isinstance(inputs[0], CachedInput) and corpora[0].train.store.facts["labels"]:
+        corpora = _with_classes(corpora, limits, inputs[0].readers[0].first.classes)
 
-    if encoding.kind == "packed":
-        splits = _cut_into_windows(stores, names, task, encoding, data)
-    else:
-        splits = [CorpusSplit(store, 0, len(store)) for store in stores]
-    label_names = None
-    if stores[0].facts["labels"]:
-        seen = [_labels_in(store) for store in stores]
-        label_names, classes = number_classes(seen, limits.label_names, readers[0].first.classes)
-        splits = [replace(split, classes=each) for split, each in zip(splits, classes, strict=True)]
-    train, val = splits if len(splits) == 2 else _hold_out(splits[0], data)
+    tokenizer = encodings[0].tokenizer
+    for each, corpus in zip(inputs, corpora, strict=True):
+        _check_vocabulary(corpus, limits)
+        each.report(corpus)
+        if tokenizer and not each.readers and corpus.largest_id >= tokenizer.vocab_size:
+            logger.warning(
+                "%s holds ids up to %d, so it was not made by the tokenizer %s, which has %d. Set data.tokenizer.",
+                *(each.names[0], corpus.largest_id, tokenizer.name, tokenizer.vocab_size),
+            )
+    if limits.vocab_size is None and not all(each.is_checked_whole for each in inputs):
+        id_limit.infer(max(corpus.largest_id for corpus in corpora), tokenizer.vocab_size if tokenizer else 0)
+    if data.pack:
+        return [pack_corpus(corpus, source, limits) for corpus, source in zip(corpora, sources, strict=True)]
+    return corpora
 
-    stop_token_ids = tuple(stores[0].facts["stop_token_ids"])
-    corpus = Corpus(task, encoding, train, val, data.shuffle, seed, label_names, stop_token_ids)
-    _check_vocabulary(corpus, limits)
-    report_corpus(corpus, names, readers[0].first)
-    return pack_corpus(corpus, data, limits) if data.pack else corpus
+
+def _open(data: Data, task: Task) -> Input:
+    columns = Columns(task.forms, data.named_columns(), data.ignore_columns)
+    sources = [source for source in find_sources(data, images=isinstance(task, ImageClassification)) if source]
+    if any(map(holds_shards, sources)):
+        return ShardInput(data, sources, task)  # they start at once, so data.streaming has nothing to add
+    if data.streaming:
+        return StreamInput(data, sources, columns, task)
+    return CachedInput(data, sources, columns)
 
 
 def example_batch(data: Data, task: Task, model: Model, size: int) -> Batch:
@@ -78,45 +91,26 @@ def example_batch(data: Data, task: Task, model: Model, size: int) -> Batch:
     return batch
 
 
-def _labels_in(store: RowStore) -> dict[str, Label]:
-    return {name: Label(*fields) for name, fields in store.facts["labels"].items()}
+def _with_classes(corpora: list[Corpus], limits: ModelLimits, declared: list[str] | None) -> list[Corpus]:
+    """Numbers the classes of all the training rows together. `declared` are those that the first source lists."""
+    trained: dict[str, Label] = {}
+    seen = []  # the labels of each source's training rows, and of its validation rows
+    for corpus in corpora:
+        seen += [_labels_in(corpus.train), _labels_in(corpus.val or corpus.train)]
+        for name, label in seen[-2].items():
+            earlier = trained.get(name, label._replace(rows=0))
+            trained[name] = earlier._replace(rows=earlier.rows + label.rows)
+    label_names, (_, *classes) = number_classes([trained, *seen], limits.label_names, declared)
+
+    numbered = []
+    for corpus, of_train, of_val in zip(corpora, classes[::2], classes[1::2], strict=True):
+        train, val = replace(corpus.train, classes=of_train), corpus.val and replace(corpus.val, classes=of_val)
+        numbered.append(replace(corpus, train=train, val=val, label_names=label_names))
+    return numbered
 
 
-def _cut_into_windows(
-    stores: list[RowStore], names: list[str], task: Task, encoding: Encoding, data: Data
-) -> list[CorpusSplit]:
-    """Packed text as rows of equal length. Too short a text is one shorter row, unless a length was asked for."""
-    splits = []
-    for store, name in zip(stores, names, strict=True):
-        tokens, width = store.columns["input_ids"]["size"], task.window(encoding)
-        must_fill_a_row = data.seq_len is not None and store is stores[0]
-        if tokens < 2 or (must_fill_a_row and tokens < width):
-            raise ColoError(
-                f"{name} holds {tokens} tokens, which do not fill one row of {encoding.seq_len}. "
-                "Lower data.seq_len, or give more text."
-            )
-        width = min(width, tokens)
-        splits.append(CorpusSplit(store, 0, tokens // width, width))
-    return splits
-
-
-def _hold_out(whole: CorpusSplit, data: Data) -> tuple[CorpusSplit, CorpusSplit | None]:
-    """The training rows and the validation rows, of which each has at least one."""
-    if data.val_fraction == 0:
-        return whole, None
-    if whole.count == 1:
-        if data.val_fraction:
-            raise ColoError(
-                f"data.val_fraction={data.val_fraction} cannot split one row. Give more data, a lower data.seq_len "
-                "or data.val_path, or set data.val_fraction=0."
-            )
-        logger.warning("There is only one row, so none is held out for evaluation.")
-        return whole, None
-    wanted = whole.count * data.val_fraction if data.val_fraction else min(whole.count * VAL_FRACTION, VAL_ROWS)
-    held = min(max(1, round(wanted)), whole.count - 1)
-    # Neighbouring windows share a document, so packed text holds out its end.
-    whole = replace(whole, scatter=data.shuffle and whole.width is None)
-    return replace(whole, count=whole.count - held), replace(whole, start=whole.count - held, count=held)
+def _labels_in(split: CorpusSplit) -> dict[str, Label]:
+    return {name: Label(*fields) for name, fields in split.store.facts["labels"].items()}
 
 
 def _check_vocabulary(corpus: Corpus, limits: ModelLimits) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from colo.data.corpus import IGNORE, Corpus, CorpusSplit, Encoding, Selection
+from colo.data.mixture import Mixture
+from colo.data.stream import Stream
 from colo.tasks.base import Batch
 from colo.tasks.language import MaskedLM, Seq2Seq
 
@@ -16,19 +18,48 @@ OPEN, CLOSE = "⟦", "⟧"
 _CHARS_SHOWN = 2000  # of one run of targets, or of context
 _CLASSES_SHOWN = 20
 _ROWS_AT_ONCE = 4096
+_STREAM_ROWS = 1000
 
 
 def show_corpus(corpus: Corpus) -> dict[str, Any]:
-    """Prints the preview, and returns the figures of the `train` and `val` rows."""
-    lines = [f"The first rows of training. Targets are between {OPEN} and {CLOSE}.", ""]
+    """Prints the preview, and returns the figures of the `train` and `val` rows, or those of a mixture's `sources`."""
+    print(f"The first rows of training. Targets are between {OPEN} and {CLOSE}.\n")
+    if not isinstance(corpus, Mixture):
+        return _show_source(corpus)
+    sources = {}
+    for (name, source), share in zip(corpus.sources.items(), corpus.shares, strict=True):
+        print(f"== {name}: {float(share):.1%} of the rows ==\n")
+        sources[name] = {"share": float(share), **_show_source(source)}
+        print()
+    _show_shares_of_targets(sources)
+    return {"sources": sources}
+
+
+def _show_shares_of_targets(sources: dict[str, dict[str, Any]]) -> None:
+    """The loss is a mean over targets, so a source of long rows counts for more than its weight."""
+    drawn = {}
+    for name, figures in sources.items():
+        train = figures["train"]
+        drawn[name] = figures["share"] * train.get("targets", train["rows"]) / train["rows"]
+    for name, figures in sources.items():
+        figures["share_of_targets"] = drawn[name] / sum(drawn.values())
+    shares = [f"{name} {figures['share_of_targets']:.1%}" for name, figures in sources.items()]
+    print(f"Share of the targets: {', '.join(shares)}", flush=True)
+
+
+def _show_source(corpus: Corpus) -> dict[str, Any]:
+    lines = []
     for position in range(min(ROWS_SHOWN, corpus.train_rows)):
         batch = corpus.train_batch(position, 1)
         lines += [_heading(corpus, batch, position), _row_text(corpus, batch), ""]
 
     figures = {}
     for name, split in (("train", corpus.train), ("val", corpus.val)):
-        if split is not None:
-            figures[name] = _measure(corpus, split)
+        if name == "train" and isinstance(corpus, Stream):
+            figures[name] = _measure(corpus, corpus.train, _STREAM_ROWS) | {"streamed": True}
+            lines += _describe("train (the start of the stream)", figures[name])
+        elif split is not None:
+            figures[name] = _measure(corpus, split, split.count)
             lines += _describe(name, figures[name])
     if corpus.stop_token_ids:
         tokens = [_spell([index], corpus.encoding) for index in corpus.stop_token_ids]
@@ -87,23 +118,24 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
-def _measure(corpus: Corpus, split: CorpusSplit) -> dict[str, Any]:
+def _measure(corpus: Corpus, split: CorpusSplit, count: int) -> dict[str, Any]:
+    """The figures of the split's first `count` rows."""
     if split.width:
         # Packed rows are all alike, so one stands for all.
         batch = Selection(corpus, split, np.arange(1), "preview", 0).batch()
         length, targets = corpus.count_tokens(batch), int(corpus.task.count_targets(batch).sum())
-        figures = {"rows": split.count, "tokens": split.count * length, "targets": split.count * targets}
+        figures = {"rows": count, "tokens": count * length, "targets": count * targets}
         return figures | {"lengths": _summarise([length])}
 
     lengths: list[int] = []
     classes: Counter[str] = Counter()
     targets = 0
-    for batch in _each_row(corpus, split):
+    for batch in _each_row(corpus, split, count):
         lengths.append(corpus.count_tokens(batch))
         targets += int(corpus.task.count_targets(batch).sum())
         if corpus.label_names:
             classes[corpus.label_names[int(batch["labels"][0])]] += 1
-    measured: dict[str, Any] = {"rows": split.count}
+    measured: dict[str, Any] = {"rows": count}
     if not corpus.encoding.image:
         measured |= {"tokens": sum(lengths), "targets": targets, "lengths": _summarise(lengths)}
     if corpus.label_names:
@@ -111,10 +143,10 @@ def _measure(corpus: Corpus, split: CorpusSplit) -> dict[str, Any]:
     return measured
 
 
-def _each_row(corpus: Corpus, split: CorpusSplit) -> Iterator[Batch]:
+def _each_row(corpus: Corpus, split: CorpusSplit, count: int) -> Iterator[Batch]:
     """Each row as a batch of its own, so that the task counts it just as it does in training."""
-    for start in range(0, split.count, _ROWS_AT_ONCE):
-        for row in split.rows(np.arange(start, min(start + _ROWS_AT_ONCE, split.count))):
+    for start in range(0, count, _ROWS_AT_ONCE):
+        for row in split.rows(np.arange(start, min(start + _ROWS_AT_ONCE, count))):
             yield corpus.task.collate([row], corpus.encoding, ["preview"])
 
 

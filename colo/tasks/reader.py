@@ -49,11 +49,7 @@ class Reader:
 
     def check_kind(self, row: Row) -> None:
         """Refuse a row that cannot be in one corpus with the first."""
-        if row.kind != self.first.kind:
-            this, that = (_KINDS.get(each.kind, "text") for each in (row, self.first))
-            raise row.error(
-                f"this row holds {this}, but {self.first.where} holds {that}. Give every row the same columns."
-            )
+        require_same_kind(row, self.first)
 
     @cached_property
     def _key(self) -> list[Any]:
@@ -125,7 +121,7 @@ class Reader:
             facts.update(counts=tally.counts, first=tally.first, labels=tally.labels)
             facts["stop_token_ids"] = sorted(tally.stop_token_ids)
 
-        return self._cached(_recipe(task, encoding), run)
+        return self._cached(recipe_of(task, encoding), run)
 
     def _rows_to_encode(self, tally: Tally) -> Iterator[Row]:
         ignored_labels = {plain_label(str(label)) for label in self.data.ignore_labels}
@@ -138,7 +134,13 @@ class Reader:
                 yield row
 
 
-def _recipe(task: Task, encoding: Encoding) -> dict[str, Any]:
+def require_same_kind(row: Row, first: Row) -> None:
+    if row.kind != first.kind:
+        this, that = (_KINDS.get(each.kind, "text") for each in (row, first))
+        raise row.error(f"this row holds {this}, but {first.where} holds {that}. Give every row the same columns.")
+
+
+def recipe_of(task: Task, encoding: Encoding) -> dict[str, Any]:
     """All that decides how rows are encoded, and no more, so that the cache outlasts a change to anything else."""
     recipe: dict[str, Any] = {"task": [task.name, task.recipe()]}
     if encoding.kind != "packed":  # packed text is cut into rows only as it is read

@@ -1,10 +1,11 @@
 """What the log says about the data: the columns that were taken, and the rows that did not go in as they were."""
 
 import logging
+from collections.abc import Mapping, Sequence
 
 from colo.data.cache import RowStore
 from colo.data.corpus import Corpus, Encoding
-from colo.data.rows import Row
+from colo.data.mixture import Mixture
 from colo.errors import ColoError
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,14 @@ def report_fates(name: str, store: RowStore, encoding: Encoding) -> None:
             logger.warning("%s %s; the first is %s.", share, outcome.format(seq_len=encoding.seq_len), first[fate])
 
 
+def fate_warnings(first: Mapping[str, str], encoding: Encoding) -> dict[str, str]:
+    """The same for a stream, whose rows are not counted. `first` has where a row first met each fate."""
+    warnings = {}
+    for fate, where in first.items():
+        warnings[fate] = f"Some rows {_FATES[fate].format(seq_len=encoding.seq_len)}; the first seen is {where}."
+    return warnings
+
+
 def _require_targets(name: str, store: RowStore, encoding: Encoding) -> None:
     counts = store.facts["counts"]
     read, cut = counts["read"], counts.get("targets_cut", 0)
@@ -59,17 +68,21 @@ def _require_targets(name: str, store: RowStore, encoding: Encoding) -> None:
     )
 
 
-def report_corpus(corpus: Corpus, source_names: list[str], first: Row) -> None:
-    """One line on what is trained on. The columns are those of the `first` row."""
-    details = ", ".join(first.column_names or first.values)
+def report_corpus(corpus: Corpus, source_names: list[str], details: str, unused_columns: Sequence[str] = ()) -> None:
+    """One line on what is trained on from one source."""
     if corpus.label_names:
         details += f"; {len(corpus.label_names)} classes"
-    unused = f" Columns not used: {', '.join(first.unused_columns[:20])}." if first.unused_columns else ""
+    unused = f" Columns not used: {', '.join(unused_columns[:20])}." if unused_columns else ""
     logger.info(
         "Data: %s rows to train on and %s to evaluate, from %s (%s).%s",
-        f"{corpus.train_rows:,}",
+        f"{corpus.train_rows:,}" if corpus.has_epochs else "a stream of",
         f"{corpus.val_rows:,}",
         " and ".join(source_names),
         details,
         unused,
     )
+
+
+def report_mixture(mixture: Mixture) -> None:
+    shares = [f"{name} {float(share):.1%}" for name, share in zip(mixture.sources, mixture.shares, strict=True)]
+    logger.info("Rows are drawn from %s.", ", ".join(shares))
