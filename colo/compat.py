@@ -20,6 +20,8 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 # What a torch function mode is handed for `tensor.data` and for `tensor.data = other`.
 GET_DATA: Any = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 SET_DATA: Any = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+# The same for `F.scaled_dot_product_attention`, whatever stands under that name for the moment.
+SCALED_DOT_PRODUCT_ATTENTION: Any = torch._C._nn.scaled_dot_product_attention
 
 
 def subclasses_disabled() -> AbstractContextManager[Any]:
@@ -39,6 +41,11 @@ def subclasses_enabled() -> bool:
 def in_backward() -> bool:
     """Whether autograd is running, as it is during a recomputation."""
     return torch._C._current_graph_task_id() != -1
+
+
+def in_autograd_function() -> bool:
+    """Whether the forward of an autograd.Function is running, as that of a reentrant checkpoint. Not mere no_grad."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def next_autograd_number() -> int:
@@ -382,3 +389,8 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
 def is_attention_output_projection(module: torch.nn.Module) -> bool:
     """Whether this is the `out_proj` of an nn.MultiheadAttention, which reads its weight and never calls it."""
     return isinstance(module, torch.nn.modules.linear.NonDynamicallyQuantizableLinear)
+
+
+def attention_implementation(config: Any) -> str | None:
+    """The name of the attention that a transformers model with this config uses, such as "sdpa" or "eager"."""
+    return config._attn_implementation

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -160,11 +160,108 @@ def _cudnn_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, s
     return _Attention(q, k, v, bias, causal, scale).backward(grad, dropout, seed)[:3]
 
 
+class _RowsAttention:
+    """Causal attention in each row of [tokens, heads, width], as the kernels that take cumulative lengths compute it.
+
+    It refuses what they would refuse, or would silently get wrong.
+    """
+
+    def __init__(
+        self, operands: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float | None
+    ) -> None:
+        q = operands[0]
+        if bounds.dtype is not torch.int32 or bounds.ndim != 1 or not bounds.is_contiguous():
+            raise RuntimeError("Cumulative lengths must be one contiguous dim of int32.")
+        if any(tensor.ndim != 3 or tensor.stride(-1) != 1 or tensor.dtype is not q.dtype for tensor in operands):
+            raise RuntimeError("The operands must be [tokens, heads, width], dense in the last dim, of one dtype.")
+        if any(tensor.shape[-1] * tensor.itemsize % 16 for tensor in operands):
+            raise RuntimeError("A head's width must be a multiple of 16 bytes.")
+        self._operands = operands
+        self._whole: _Attention | None = None
+        if q.is_meta:
+            return
+        lengths = bounds.diff().long()
+        if bounds[0] != 0 or bounds[-1] != len(q) or lengths.min() < 0 or lengths.max() > longest:
+            raise RuntimeError(f"Rows that end at {bounds.tolist()} leave some of {len(q)} tokens without a result.")
+        row_of_token = torch.repeat_interleave(lengths)
+        hidden = row_of_token[:, None] != row_of_token
+        if window is not None:
+            hidden |= torch.ones_like(hidden).tril(-window)
+        bias = torch.zeros(hidden.shape).masked_fill(hidden, -math.inf)
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in operands)
+        self._whole = _Attention(q, k, v, bias, True, scale)
+
+    def forward(self, dropout: float, seed: Tensor) -> Tensor:
+        if self._whole is None:
+            q, _, v = self._operands
+            return q.new_empty(*q.shape[:2], v.shape[2])
+        return self._whole.forward(dropout, seed)[0].transpose(0, 1).contiguous()
+
+    def backward(self, grad: Tensor, dropout: float, seed: Tensor) -> list[Tensor]:
+        if self._whole is None:
+            return [tensor.new_empty(tensor.shape) for tensor in self._operands]
+        grads = self._whole.backward(grad.transpose(0, 1)[None], dropout, seed)[:3]
+        return [each[0].transpose(0, 1).contiguous() for each in grads]
+
+
+def _flash_rows(
+    operands: Sequence[Tensor], bounds: Tensor, longest: int, causal: bool, options: dict[str, Any]
+) -> _RowsAttention:
+    q, _, v = operands
+    if q.itemsize != 2 or not q.shape[-1] == v.shape[-1] <= 256 or not causal:
+        raise RuntimeError("The flash kernel takes 16 bits and one width of up to 256. This one is only causal.")
+    left = options.get("window_size_left")  # how many keys before its own a query sees
+    return _RowsAttention(operands, bounds, longest, None if left in (None, -1) else left + 1, options.get("scale"))
+
+
+def _flash_varlen(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, ...]:
+    bounds, _, longest, _, dropout, causal, _ = rest
+    unused = torch.zeros((), dtype=torch.int64, device=q.device)
+    seed = torch.randint(2**62, (), device=q.device) if dropout else unused.clone()
+    result = _flash_rows((q, k, v), bounds, longest, causal, options).forward(dropout, seed)
+    return result, q.new_zeros(q.shape[1], q.shape[0], dtype=torch.float32), seed, unused, q.new_empty(0)
+
+
+def _flash_varlen_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+    _, _, bounds, _, longest, _, dropout, causal, seed, _ = rest
+    return tuple(_flash_rows((q, k, v), bounds, longest, causal, options).backward(grad, dropout, seed))
+
+
+def _efficient_rows(
+    operands: Sequence[Tensor], bounds: Tensor, longest: int, dropout: float, mask_type: int, options: dict[str, Any]
+) -> _RowsAttention:
+    q, k, _ = operands
+    if len(q) != 1 or q.shape[2] != k.shape[2] or mask_type != 1:
+        raise RuntimeError("The efficient kernel takes a batch of one, and no grouped heads. This one is only causal.")
+    if dropout:
+        raise RuntimeError("With cumulative lengths, the efficient kernel's backward would drop other scores.")
+    rows = [tensor[0] for tensor in operands]
+    return _RowsAttention(rows, bounds, longest, options.get("window_size") or None, options.get("scale"))
+
+
+def _efficient_varlen(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> tuple[Any, ...]:
+    _, bounds, _, longest, _, dropout, mask_type, *_ = rest
+    seed = torch.zeros((), dtype=torch.int64, device=q.device)
+    result = _efficient_rows((q, k, v), bounds, longest, dropout, mask_type, options).forward(0.0, seed)
+    logsumexp = q.new_zeros(len(bounds) - 1, q.shape[2], math.ceil(longest / 32) * 32, dtype=torch.float32)
+    return result[None].clone(), logsumexp, seed, seed.clone(), longest, longest
+
+
+def _efficient_varlen_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+    _, _, bounds, _, longest, _, _, dropout, seed, _, mask_type, _ = rest
+    grads = _efficient_rows((q, k, v), bounds, longest, dropout, mask_type, options).backward(grad[0], 0.0, seed)
+    return *(each[None].clone() for each in grads), None
+
+
 _KERNELS: dict[Any, Callable[..., Any]] = {
     aten._fused_rms_norm.default: _rms_norm,
     aten._fused_rms_norm_backward.default: _rms_norm_backward,
     aten.histc.default: _histc,
     aten._grouped_mm.default: _grouped_mm,
+    aten._flash_attention_forward.default: _flash_varlen,
+    aten._flash_attention_backward.default: _flash_varlen_backward,
+    aten._efficient_attention_forward.default: _efficient_varlen,
+    aten._efficient_attention_backward.default: _efficient_varlen_backward,
     aten._scaled_dot_product_flash_attention.default: _flash,
     aten._scaled_dot_product_flash_attention_backward.default: _flash_backward,
     aten._scaled_dot_product_efficient_attention.default: _efficient,

@@ -14,20 +14,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colo.kernels.heads import FLASH_HEAD_WIDTH, for_each_head, has_flash
+from colo.kernels.packed_attention import packed_attention
 from colo.kernels.products import autocast_dtype
-
-_FLASH_HEAD_WIDTH = 256  # the widest head that the flash kernel takes
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    lengths: Tensor | None = None,
+    sliding_window: int | None = None,
 ) -> Tensor:
-    """A graph's attention, of [rows, heads, length, width]. The key and the value may have fewer heads."""
+    """A graph's attention, of [rows, heads, length, width]. The key and the value may have fewer heads.
+
+    With ``lengths`` it is `packed_attention`, which is causal and has no mask.
+    """
     if not query.numel():
         # A rank without rows must still reach every operand in backward, or the others would wait for it.
         reached = sum(operand.sum() for operand in (query, key, value, mask) if operand is not None)
         result = query.new_zeros(*query.shape[:-1], value.shape[-1]) + reached
         return result.to(autocast_dtype(query, otherwise=query.dtype))
+    if lengths is not None:
+        return packed_attention(query, key, value, lengths, sliding_window, dropout, scale)
     grouped = query.ndim == 4 and key.shape[1] != query.shape[1]
     attend = F.scaled_dot_product_attention
     return fused_attention(attend, query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
@@ -50,8 +63,8 @@ def fused_attention(
     if enable_gqa and query.is_cuda and not _suits_flash(query, value, attn_mask):
         # The memory-efficient kernel takes masks and fp32, but needs a key and a value for each head.
         heads = query.shape[-3]
-        key = _for_each_head(key, heads)
-        value = _for_each_head(value, heads)
+        key = for_each_head(key, heads)
+        value = for_each_head(value, heads)
         enable_gqa = False
     return attend(query, key, value, attn_mask, *args, enable_gqa=enable_gqa, **kwargs)
 
@@ -70,16 +83,4 @@ def in_model_code() -> Iterator[None]:
 def _suits_flash(query: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     """Whether the flash kernel takes these. It is the one fused kernel that takes grouped heads as they are."""
     in_16_bits = torch.is_autocast_enabled("cuda") or query.dtype.itemsize == 2
-    return mask is None and in_16_bits and query.shape[-1] == value.shape[-1] <= _FLASH_HEAD_WIDTH and _has_flash()
-
-
-@torch.compiler.assume_constant_result
-def _has_flash() -> bool:
-    """It needs an Ampere GPU or a later one."""
-    return torch.cuda.get_device_capability()[0] >= 8
-
-
-def _for_each_head(grouped: Tensor, heads: int) -> Tensor:
-    """[..., groups, length, width] to [..., heads, length, width]."""
-    *rows, groups, length, width = grouped.shape
-    return grouped.unsqueeze(-3).expand(*rows, groups, heads // groups, length, width).flatten(-4, -3)
+    return mask is None and in_16_bits and query.shape[-1] == value.shape[-1] <= FLASH_HEAD_WIDTH and has_flash()

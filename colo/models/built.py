@@ -4,6 +4,7 @@ import copy
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,17 @@ from torch import Tensor, nn
 from colo import compat
 from colo.data import Corpus
 from colo.data.cache import digest_of
+from colo.data.packing import STARTS
 from colo.models import flops, sampling
+from colo.models.packed import keep_rows_apart
 from colo.models.saving import WeightFormat
 from colo.reparam import adapter
 from colo.tasks import Task
 from colo.tasks.base import ModelLimits
 from colo.tasks.chat import PLAIN_TEMPLATE
+from colo.tasks.packing import PackedCausalLM
+
+_SEQUENCES_SAMPLED = 16
 
 
 class BuiltModel(ABC):
@@ -40,6 +46,9 @@ class BuiltModel(ABC):
         self._state_names = list(module.state_dict())
         self._notices = _micro_batch_notices(module)
         self._cost = flops.token_cost(module)
+        if corpus is not None and isinstance(corpus.task, PackedCausalLM):
+            most_rows = max(split.longest(STARTS) for split in (corpus.train, corpus.val) if split is not None)
+            self._notices += keep_rows_apart(module, most_rows, corpus.task.pad_id)
 
     def fingerprint(self) -> dict[str, Any]:
         """Identifies the model for a resumed run."""
@@ -53,7 +62,15 @@ class BuiltModel(ABC):
         """Matrix-product FLOPs of the forward and backward passes, for a token or for an image."""
         if self.corpus and self.corpus.encoding.image:
             return flops.per_image(self._rebuild, self.corpus.example_batch(2)) or self._cost.per_token(1)
-        return self._cost.per_token(seq_len)
+        return self._cost.per_token(self._packed_row_length or seq_len)
+
+    @cached_property
+    def _packed_row_length(self) -> int | None:
+        """The mean length of the row that a packed token is in, which is as far as its attention reaches."""
+        if self.corpus is None or not isinstance(self.corpus.task, PackedCausalLM):
+            return None
+        positions = self.corpus.train_batch(0, _SEQUENCES_SAMPLED)["position_ids"]
+        return round(2 * positions.float().mean().item() + 1)
 
     def save_assets(self, folder: str | Path) -> None:
         """Writes all of the export but its weights."""

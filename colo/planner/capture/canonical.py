@@ -59,6 +59,8 @@ class CanonicalBuilder(Builder):
 
     def call(self, call: Call, outputs: list[Value]) -> list[Value]:
         """The results of a call. ``outputs`` are new values of their shapes and dtypes, which may go unused."""
+        if call.target == "colo_trace.packed_attention.default":
+            return [self._packed_attention(call, outputs[0])]
         if call.namespace == "aten":
             if call.name in _SPLITS and not any(isinstance(argument, Value) for argument in call.positional[1:]):
                 dim = call["dim"] % call["self"].ndim
@@ -165,6 +167,11 @@ class CanonicalBuilder(Builder):
                 scale=call["scale"],
             )
         return None
+
+    def _packed_attention(self, call: Call, like: Value) -> Value:
+        operands = {name: call[name] for name in ("query", "key", "value")}
+        options = {name: call[name] for name in ("dropout", "scale", "lengths", "sliding_window")}
+        return self.emit("colo.attention", like.shape, like.dtype, **operands, mask=None, causal=True, **options)
 
     def _loss(self, call: Call, like: Value) -> Value | None:
         """A mean of the ranks' means would be wrong, so a loss's reduction becomes operators that can be split."""

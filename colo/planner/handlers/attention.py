@@ -10,12 +10,15 @@ from colo.planner.graph import Operator, Value
 from colo.planner.handlers.base import OperatorHandler, Site, Strategy, register_handler
 from colo.planner.handlers.labels import Labels, broadcast, by_label
 
+_FLASH_BLOCK = 128  # queries
+
 
 @register_handler("colo.attention")
 class AttentionHandler(OperatorHandler):
     """A query [rows, heads, queries, width], a key and a value [rows, heads, keys, width], and a mask.
 
-    The mask broadcasts to [rows, heads, queries, keys]. The softmax runs over the keys, so they stay whole.
+    The mask broadcasts to [rows, heads, queries, keys]. The softmax runs over the keys, so they stay whole. Packed
+    sequences have `lengths` [rows, slots] in its place. They are priced as if each were one row, the worst case.
     """
 
     def strategies(self, op: Operator) -> Iterator[Strategy]:
@@ -28,6 +31,8 @@ class AttentionHandler(OperatorHandler):
         inputs = [like_query, broadcast(key, like_key), broadcast(op["value"], like_key)]
         if op["mask"]:
             inputs.append(broadcast(op["mask"], like_query))
+        if op["lengths"]:
+            inputs.append([0, None])
         for strategy in by_label(op, inputs, [like_query]):
             if strategy.name == "split heads" and key.shape[-3] not in (1, query.shape[-3]):
                 # Grouped-query attention: a rank must have whole groups, each with its key-value head.
@@ -53,6 +58,11 @@ class AttentionHandler(OperatorHandler):
             return log_sums + 3 * scores, scores  # the probabilities, the dropout mask, and their product
         if on_cpu and op["mask"] and op["mask"].requires_grad:
             return log_sums + scores, scores
+        if op["lengths"] and not on_cpu:
+            # The flash kernel's backward adds up the query's gradient in fp32, with a spare block for each slot.
+            sequences, heads, _, width = site.shape(op["query"])
+            spare = sequences * site.shape(op["lengths"])[1] * _FLASH_BLOCK * heads * width
+            return log_sums, 4 * (site.numel(op["query"]) + spare)
         return log_sums, 0
 
     def precision(self, op: Operator) -> str:
