@@ -44,6 +44,8 @@ checkpoint:
 export:
   _target_: colo.checkpoint.ExportSettings
 
+# With -m, sweep.metric=val_accuracy ranks the jobs by another metric, and sweep.goal=min or max says which way.
+
 hydra:
   run:
     dir: outputs/${start:}

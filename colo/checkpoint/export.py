@@ -7,6 +7,7 @@ a tensor longer than it must: a model that fits on no single rank can still be e
 
 from __future__ import annotations
 
+import logging
 import math
 import re
 import shutil
@@ -23,11 +24,14 @@ from colo.checkpoint.safetensors_files import write_weights
 from colo.comm.peers import Peers
 from colo.errors import ColoError
 from colo.models import BuiltModel
+from colo.models.huggingface import BuiltOnOwnWeights
 from colo.models.saving import NamedTensors, WeightFormat
 from colo.reparam import LoRA, lora
 
 if TYPE_CHECKING:
     from colo.engine import Engine
+
+logger = logging.getLogger(__name__)
 
 # By the names that `precision` has for them, and by those of config.json.
 _DTYPES = {
@@ -57,7 +61,12 @@ class ExportSettings:
 def export_model(engine: Engine, built: BuiltModel, folder: Path, settings: ExportSettings, peers: Peers) -> None:
     """Collective. Rank 0 writes the folder, which replaces an earlier export only once it is whole."""
     adapter_tensors = None
-    if isinstance(engine.setup.reparam, LoRA):
+    if isinstance(engine.setup.reparam, LoRA) and isinstance(built, BuiltOnOwnWeights):
+        logger.warning(
+            "The export has the merged weights and no adapter, because PEFT could not load the model that this run "
+            "started from. To get one, export that model with train.steps=0, and start from that run."
+        )
+    elif isinstance(engine.setup.reparam, LoRA):
         adapter_tensors = _adapter_tensors(engine, built)
     tensors = engine.full_tensors(fold=True)  # lazy: each is gathered when it is asked for
     partial = partial_path(folder)

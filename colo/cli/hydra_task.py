@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 
 from colo.cli.config.build import JobRequest, validate
 from colo.cli.config.loader import unresolved
 from colo.cli.config.overrides import escaped, quote, swept_overrides
+from colo.cli.config.sweep_keys import objective, ranking_of, swept_values
 from colo.cli.sweep import Sweep, finished_summary
 from colo.job.job import Job, get_ready
 from colo.launch import torchrun
 from colo.launch.host import stay_forkable
 from colo.launch.local import in_child, launch
 from colo.launch.rank import show_notices
+from colo.tracking.ranking import JobOutcome
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ class HydraTask:
         return None
 
     def run_in_sweep(self, composed: DictConfig) -> float:
-        """Run one job of a sweep, unless it has already finished. Returns the value that a sweeper minimises."""
+        """Run one job of a sweep, unless it has already finished. Returns the value that a sweeper optimises."""
         hydra = HydraConfig.get()
         # Under a launcher plugin this is a new process, which has not been through `command.run`.
         show_notices()
@@ -69,7 +71,9 @@ class HydraTask:
             sweep = self.sweep(hydra)
             own_overrides = swept_overrides(unresolved(hydra.overrides.task), self.fixed_keys)
             name = " ".join(own_overrides) or f"job {hydra.job.num}"
-            with sweep.job(hydra.job.num, name, _output_dir(hydra)) as outcome:
+            outcome = JobOutcome(hydra.job.num, name, str(_output_dir(hydra)), settings=swept_values(own_overrides))
+            ranking = ranking_of(composed, hydra.sweeper)
+            with sweep.job(outcome, ranking):
                 request = self._request(composed, logger_defaults={"group": sweep.group, "name": name})
                 job = request.build()
                 summary = None
@@ -81,7 +85,7 @@ class HydraTask:
                     in_child(_require_same_inputs, job)
                     outcome.status = "skipped"
                 outcome.record(summary)
-        return outcome.objective
+        return objective(outcome, ranking, hydra.sweeper)
 
     def sweep(self, hydra: Any) -> Sweep:
         """The sweep that the `hydra` section of a config belongs to."""
@@ -90,6 +94,8 @@ class HydraTask:
     def _request(self, composed: DictConfig, logger_defaults: dict[str, str] | None = None) -> JobRequest:
         """Validate the config, fill the logger's unset keys from `logger_defaults`, and write the resume command."""
         hydra = HydraConfig.get()
+        with open_dict(composed):
+            composed.pop("sweep", None)  # how jobs are ranked is no part of any job
         config = validate(composed)
         overrides = unresolved(hydra.overrides.task)
         run_dir = _output_dir(hydra)

@@ -3,56 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import hashlib
 import json
-import math
 import shlex
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from colo.errors import ColoError
 from colo.launch.processes import Crashed
-from colo.tracking import SweepRun, write_sweep_report
 from colo.tracking.files import read_json
+from colo.tracking.ranking import JobOutcome, Ranking, SweepResults
+from colo.tracking.results_csv import write_results
+from colo.tracking.sweep_report import write_ranked_report
 
-# The first of these that a job has is what it returns to the sweeper.
-_OBJECTIVES = ("val_loss", "loss", "predicted_step_s")
-# The table's columns, in order. One that no job has is left out.
+# The table's columns after the ranking metric, in order. One that no job has is left out.
 _METRICS = ("val_loss", "val_accuracy", "loss", "step_s", "peak_memory_mib", "predicted_step_s", "predicted_memory_mib")
-
-
-@dataclass
-class JobOutcome:
-    """How one job of a sweep ended: a row of the closing table."""
-
-    number: int
-    name: str
-    folder: str
-    status: str = "finished"  # or skipped, failed, interrupted
-    error: str | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
-
-    def record(self, summary: dict[str, Any]) -> None:
-        """Keep the table's metrics from a run's summary, or from its plan."""
-        for name in _METRICS:
-            if summary.get(name) is not None:
-                self.metrics[name] = summary[name]
-
-    @property
-    def objective(self) -> float:
-        """The value that a sweeper minimises.
-
-        It is infinite for a failed job. A search then steers away from it, where an exception would end the search.
-        """
-        for name in _OBJECTIVES:
-            if name in self.metrics:
-                return self.metrics[name]
-        return math.inf
 
 
 @dataclass(frozen=True)
@@ -73,13 +44,13 @@ class Sweep:
         return f"{self.folder.name[:100]}-{path_hash[:4]}"
 
     @contextlib.contextmanager
-    def job(self, number: int, name: str, folder: Path) -> Iterator[JobOutcome]:
+    def job(self, outcome: JobOutcome, ranking: Ranking) -> Iterator[None]:
         """Surrounds one job. An error in it is reported and swallowed, while a stop signal passes through."""
-        outcome = JobOutcome(number, name, str(folder))
-        print(f"\n== Job {number}: {name}", flush=True)
+        number, folder = outcome.number, Path(outcome.folder)
+        print(f"\n== Job {number}: {outcome.name}", flush=True)
         (folder / "error.txt").unlink(missing_ok=True)
         try:
-            yield outcome
+            yield
         except Exception as error:
             outcome.status = "failed"
             if isinstance(error, ColoError | Crashed):
@@ -95,36 +66,47 @@ class Sweep:
         finally:
             if outcome.status == "skipped":
                 print(f"Skipped: it has already finished in {folder}", flush=True)
-            (self.folder / f".job-{self.command_id}-{number}.json").write_text(json.dumps(asdict(outcome)))
+            if not outcome.finished:
+                _record_how_far_it_got(outcome)
+            elif problem := _unknown_metric(ranking, [outcome]):
+                print(f"Job {number} cannot be ranked. {problem}", file=sys.stderr, flush=True)
+            note = {"outcome": asdict(outcome), "ranking": asdict(ranking)}
+            (self.folder / f".job-{self.command_id}-{number}.json").write_text(json.dumps(note))
 
     def close(self) -> bool:
-        """Print the table and write the report. Returns whether every job succeeded."""
-        outcomes = self._collect_outcomes()
+        """Print the tables, and write the report and results.csv. Returns whether every job succeeded and is ranked."""
+        outcomes, ranking = self._collect_outcomes()
         if not outcomes:
             return False
-        counts = Counter(outcome.status for outcome in outcomes)
+        results = SweepResults(outcomes, ranking)
+        counts = Counter(outcome.status for outcome in results.jobs)
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-        print(f"\n{_table(outcomes)}\n\n{tally}.")
+        print(f"\n{_jobs_table(results)}\n")
+        if results.groups:
+            print(f"{_seeds_table(results)}\n")
+        print(f"{tally}.")
+        print(f"Report: {write_ranked_report(self.folder, results)}")
+        print(f"Results: {write_results(self.folder, results)}", flush=True)
 
-        runs = []
-        for outcome in outcomes:
-            status = "finished" if outcome.status == "skipped" else outcome.status
-            runs.append(SweepRun(outcome.name, Path(outcome.folder), status, outcome.error))
-        print(f"Report: {write_sweep_report(self.folder, runs)}", flush=True)
-
-        if counts["failed"] or counts["interrupted"]:
+        problem = _unknown_metric(ranking, outcomes)
+        if problem:
+            print(f"Error: {problem}", file=sys.stderr, flush=True)
+        if problem or counts["failed"] or counts["interrupted"]:
             same_folder = shlex.quote(f"hydra.sweep.dir={self.folder}")
             print(f"To go on without redoing what has finished, repeat the command with {same_folder}")
             return False
         return True
 
-    def _collect_outcomes(self) -> list[JobOutcome]:
-        """Read and remove the files that this pass's jobs left. The best job comes first."""
+    def _collect_outcomes(self) -> tuple[list[JobOutcome], Ranking]:
+        """Read and remove the files that this pass's jobs left. All of them hold the same ranking."""
         outcomes = []
+        ranking = Ranking()
         for path in self.folder.glob(f".job-{self.command_id}-*.json"):
-            outcomes.append(JobOutcome(**json.loads(path.read_text())))
+            note = json.loads(path.read_text())
+            outcomes.append(JobOutcome(**note["outcome"]))
+            ranking = Ranking(**note["ranking"])
             path.unlink()
-        return sorted(outcomes, key=lambda outcome: (outcome.objective, outcome.number))
+        return outcomes, ranking
 
 
 def finished_summary(run_dir: Path) -> dict[str, Any] | None:
@@ -135,21 +117,48 @@ def finished_summary(run_dir: Path) -> dict[str, Any] | None:
     return None
 
 
-def _table(outcomes: list[JobOutcome]) -> str:
-    """A row for each job, in aligned columns. The last column has no heading, and holds why a job failed."""
-    metrics = []
-    for name in _METRICS:
-        if any(name in outcome.metrics for outcome in outcomes):
-            metrics.append(name)
+def _record_how_far_it_got(outcome: JobOutcome) -> None:
+    """The last figures of a job that failed or was stopped. A finished summary in its folder is an earlier run's."""
+    summary = read_json(Path(outcome.folder) / "summary.json")
+    if summary.get("status") == outcome.status:
+        outcome.record(summary)
 
+
+def _unknown_metric(ranking: Ranking, outcomes: Sequence[JobOutcome]) -> str | None:
+    """What to tell the user if some of these jobs have finished, and none of them has the metric that was named."""
+    finished = [outcome for outcome in outcomes if outcome.finished]
+    known = sorted({name for outcome in finished for name in outcome.metrics})
+    if ranking.metric is None or ranking.metric in known or not finished:
+        return None
+    nearest = difflib.get_close_matches(ranking.metric, known, n=1)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    return f"sweep.metric={ranking.metric} is not among the results.{hint} They are: {', '.join(known) or 'none'}."
+
+
+def _jobs_table(results: SweepResults) -> str:
+    """A row for each job. The last column has no heading, and holds why a job failed."""
+    metrics = results.columns(_METRICS)
     rows = [["job", "overrides", "status", *metrics, ""]]
-    for outcome in outcomes:
-        row = [str(outcome.number), outcome.name, outcome.status]
-        for name in metrics:
-            row.append(f"{outcome.metrics[name]:.5g}" if name in outcome.metrics else "-")
-        row.append(_first_sentence(outcome.error or ""))
-        rows.append(row)
+    for job in results.jobs:
+        figures = [_number(job.metrics.get(name)) for name in metrics]
+        rows.append([str(job.number), job.name, job.status, *figures, _first_sentence(job.error or "")])
+    return _aligned(rows)
 
+
+def _seeds_table(results: SweepResults) -> str:
+    """A row for each setting, with the ranking metric over its seeds."""
+    metric = results.metric
+    rows = [["over seeds", f"mean {metric}", "std", "seeds"]]
+    for group in results.groups:
+        rows.append([group.name, _number(group.mean(metric)), _number(group.spread(metric)), group.count(metric)])
+    return _aligned(rows)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.5g}"
+
+
+def _aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:

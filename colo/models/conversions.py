@@ -20,6 +20,10 @@ class WeightRecipe:
     converter: Any
     keys: list[tuple[str, str | None]] = field(default_factory=list)  # each with the converter's pattern that it fits
 
+    @classmethod
+    def unconverted(cls, name: str, key: str) -> "WeightRecipe":
+        return cls(name, None, [(key, None)])
+
     def run(self, read: Callable[[str], Tensor], model: Any) -> dict[str, Tensor]:
         """The weights by name, made from what `read(key)` gives."""
         if self.converter is None:
@@ -50,6 +54,26 @@ class MatchedKeys(NamedTuple):
     recipes: list[WeightRecipe]
     unused: list[str]  # the keys that the model has no place for
     conversions: list[Any]  # transformers' renamings and converters that some key needed
+
+
+def names_in_memory(keys: Iterable[str], model: Any) -> dict[str, str]:
+    """The model's name for each key that it has a place for, where the keys are another model's names in memory.
+
+    Such tensors need no conversion. That model may have had another head, or an earlier transformers' names.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    wanted = model.state_dict()
+    names = {}
+    for key in keys:
+        for tried in ([], renamings):
+            name, _ = rename_source_key(key, tried, [], model.base_model_prefix, wanted)
+            if name in wanted:
+                names[key] = name
+                break
+    return names
 
 
 def match_keys(keys: Iterable[str], model: Any) -> MatchedKeys:

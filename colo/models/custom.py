@@ -14,10 +14,13 @@ import torch
 from torch import nn
 
 from colo.data import Corpus
+from colo.data.tokenizer import has_tokenizer_files
 from colo.errors import ColoError
 from colo.models import sampling
 from colo.models.built import BuiltModel, ModelSource
+from colo.models.files import WeightFiles, find_weight_files
 from colo.models.modes import eval_mode_notice, set_train_mode
+from colo.models.runs import export_of, load_into
 from colo.models.skeleton import seeded
 from colo.tasks import CausalLM, Task
 from colo.tasks.base import ModelLimits
@@ -25,15 +28,56 @@ from colo.tasks.base import ModelLimits
 
 @dataclass(frozen=True)
 class Custom(ModelSource):
-    """`factory()` makes the module for real, under the seed, and it keeps the weights that it is made with."""
+    """`factory()` makes the module for real, under the seed.
+
+    It keeps the weights that it is made with, but for those in `start_from`: an earlier run's folder, export or
+    checkpoint.
+    """
 
     factory: Callable[[], nn.Module]
+    start_from: str | None = None
+
+    @property
+    def _folder(self) -> Path | None:
+        """The export to start from."""
+        if self.start_from is None:
+            return None
+        path = Path(self.start_from).expanduser().absolute()
+        if not path.is_dir():
+            raise ColoError(f"model.start_from={self.start_from} is no folder. Name a run's folder, or its export.")
+        return export_of(path, f"model.start_from={self.start_from}")
+
+    @property
+    def tokenizer_source(self) -> str | None:
+        folder = self._folder
+        return str(folder) if folder and has_tokenizer_files(folder) else None
 
     def limits(self) -> ModelLimits:
-        return ModelLimits()
+        """An earlier run's classes keep their numbers, and its images their format."""
+        folder = self._folder
+        if folder is None:
+            return ModelLimits()
+        label_names = None
+        if (folder / "labels.json").is_file():
+            label_names = tuple(json.loads((folder / "labels.json").read_bytes())["id2label"].values())
+        if not (folder / "preprocessor_config.json").is_file():
+            return ModelLimits(label_names=label_names)
+        processor = json.loads((folder / "preprocessor_config.json").read_bytes())
+        channels = 1 if processor.get("do_convert_rgb") is False else 3
+        return ModelLimits(label_names=label_names, channels=channels, image_processor=str(folder))
 
     def build(self, task: Task, corpus: Corpus | None, seed: int) -> BuiltModel:
-        return _BuiltCustom(self.factory, task, corpus, seed)
+        built = _BuiltCustom(self.factory, task, corpus, seed)
+        if self.start_from is not None:
+            built.load(self._earlier_weights(built.module), f"model.start_from={self.start_from}")
+        return built
+
+    def _earlier_weights(self, module: nn.Module) -> WeightFiles:
+        folder = self._folder
+        paths = find_weight_files(folder) if folder else []
+        if not paths:
+            raise ColoError(f"model.start_from={self.start_from} holds no weights. Name a run's folder, or its export.")
+        return WeightFiles(paths)
 
 
 class _BuiltCustom(BuiltModel):
@@ -42,6 +86,7 @@ class _BuiltCustom(BuiltModel):
     def __init__(self, factory: Callable[[], nn.Module], task: Task, corpus: Corpus | None, seed: int) -> None:
         self._factory = factory
         self._seed = seed
+        self._started_from: WeightFiles | None = None
         # `_rebuild` reads these two before the base class has set them.
         self.task = task
         self.corpus = corpus
@@ -50,6 +95,16 @@ class _BuiltCustom(BuiltModel):
         for notice in (_vocabulary_notice(module, corpus), eval_mode_notice(module)):
             if notice:
                 self._notices.append(notice)
+
+    def load(self, files: WeightFiles, setting: str) -> None:
+        """Replaces the constructor's weights by those in `files`. `setting` names them in messages."""
+        self._notices += load_into(self.module, files, setting)
+        self._started_from = files
+
+    def fingerprint(self) -> dict[str, Any]:
+        if self._started_from is None:
+            return super().fingerprint()
+        return super().fingerprint() | {"checkpoint": self._started_from.digest()}
 
     def _rebuild(self) -> nn.Module:
         """Calls the factory, and checks that what it returns can be trained on this task's batches."""

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from colo.errors import ColoError
 from colo.models.boxes import Box
+from colo.models.stored import slices_of, whole_box
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ _MAX_HEADER_BYTES = 10**8
 
 
 @dataclass(frozen=True)
-class _StoredTensor:
+class StoredTensor:
     """Where one tensor lies, and what it is."""
 
     path: Path
@@ -77,9 +78,12 @@ def _damaged(path: Path, reason: object) -> ColoError:
 class WeightFiles:
     """The tensors of a checkpoint, by key. Making it reads only the files' headers."""
 
+    has_names_in_memory = False
+    """Whether the keys are a model's own names, and not the stored form that transformers converts."""
+
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
-        self.entries: dict[str, _StoredTensor] = {}
+        self.entries: dict[str, StoredTensor] = {}
         for path in paths:
             try:
                 if path.suffix == ".safetensors":
@@ -98,10 +102,9 @@ class WeightFiles:
         entry = self.entries[key]
         dtype = torch.float32 if entry.dtype.is_floating_point else entry.dtype
         if box is None:
-            box = tuple(range(size) for size in entry.shape)
+            box = whole_box(entry.shape)
         if entry.offset is None:
-            slices = tuple(slice(indices.start, indices.stop) for indices in box)
-            return _load_pickle(entry.path)[key][slices].to(dtype, copy=True)
+            return _load_pickle(entry.path)[key][slices_of(box)].to(dtype, copy=True)
         return _read_from_safetensors(key, entry, box).to(dtype)
 
     def digest(self) -> str:
@@ -116,7 +119,7 @@ class WeightFiles:
         return digest.hexdigest()
 
 
-def _read_from_safetensors(key: str, entry: _StoredTensor, box: Box) -> Tensor:
+def _read_from_safetensors(key: str, entry: StoredTensor, box: Box) -> Tensor:
     """Reads the box's bytes and no others, straight into a new tensor.
 
     safetensors' own reader maps the whole file, which counts against a rank's RSS and its memory limit.
@@ -153,7 +156,7 @@ def _runs(shape: tuple[int, ...], box: Box) -> Iterator[tuple[int, int]]:
         yield start, len(box[last]) * strides[last]
 
 
-def _index_safetensors(path: Path) -> dict[str, _StoredTensor]:
+def _index_safetensors(path: Path) -> dict[str, StoredTensor]:
     """The file is 8 bytes for the header's length, the JSON header, and then the tensors' bytes."""
     size = path.stat().st_size
     with path.open("rb") as stream:
@@ -170,7 +173,7 @@ def _index_safetensors(path: Path) -> dict[str, _StoredTensor]:
         start, stop = info["data_offsets"]
         if 8 + length + stop > size or stop - start != math.prod(info["shape"]) * dtype.itemsize:
             raise ValueError(f"{key} does not fit in its {size:,} bytes")
-        entries[key] = _StoredTensor(path, tuple(info["shape"]), dtype, 8 + length + start)
+        entries[key] = StoredTensor(path, tuple(info["shape"]), dtype, 8 + length + start)
     return entries
 
 
@@ -179,7 +182,7 @@ def _load_pickle(path: Path) -> dict[str, Tensor]:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
-def _index_pickle(path: Path) -> dict[str, _StoredTensor]:
+def _index_pickle(path: Path) -> dict[str, StoredTensor]:
     """The tensors of a `torch.save` file. It has no header, so it is loaded to see what it holds."""
     tensors = _load_pickle(path)
     if not zipfile.is_zipfile(path):
@@ -191,5 +194,5 @@ def _index_pickle(path: Path) -> dict[str, _StoredTensor]:
     entries = {}
     for key, tensor in tensors.items():
         if isinstance(tensor, Tensor):
-            entries[key] = _StoredTensor(path, tuple(tensor.shape), tensor.dtype)
+            entries[key] = StoredTensor(path, tuple(tensor.shape), tensor.dtype)
     return entries

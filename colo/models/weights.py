@@ -6,9 +6,9 @@ make it and how. The engine then asks for one weight or one shard at a time, so 
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,13 @@ import torch
 from torch import Tensor
 
 from colo.errors import ColoError
-from colo.models.boxes import ReadBox
-from colo.models.conversions import WeightRecipe, match_keys
+from colo.models import merging
+from colo.models.boxes import Box
+from colo.models.conversions import WeightRecipe, match_keys, names_in_memory
 from colo.models.files import WeightFiles
+from colo.models.peft_adapter import PeftAdapter
 from colo.models.skeleton import Blueprint, Initializer, persistent_buffers, untie
+from colo.models.stored import StoredWeight, grown, grown_dim, slices_of
 from colo.tensor.shard import WeightSource, boxes_of
 from colo.tensor.spec import ShardingSpec
 
@@ -35,20 +38,21 @@ class PretrainedFiles:
     vocab_size: int | None = None  # by its own config, which the user's may exceed
     known_ties: dict[tuple[str, str], bool] = field(default_factory=dict)
     """Which tied weights it holds alike. Finding out means reading both, so the answers serve later builds too."""
+    adapter: PeftAdapter | None = None  # to merge into it
+    adapter_vocab_size: int | None = None
 
     @property
     def folder(self) -> Path:
         return self.files.paths[0].parent
 
 
-@dataclass(frozen=True)
-class _FromCheckpoint:
-    """How one of the model's weights is made from the checkpoint."""
+@dataclass
+class _Matches:
+    """What some files hold for a model."""
 
-    recipe: WeightRecipe
-    shape: tuple[int, ...]  # in the model
-    read_box: ReadBox | None  # None if it can only be made whole
-    grown_dim: int | None = None  # the vocabulary's dim, if the model has more tokens than the checkpoint
+    stored: dict[str, StoredWeight] = field(default_factory=dict)
+    resized: list[str] = field(default_factory=list)  # heads for another number of classes
+    unused: list[str] = field(default_factory=list)
 
 
 class StartingWeights(WeightSource):
@@ -63,10 +67,9 @@ class StartingWeights(WeightSource):
         self.conversions: list[Any] | None = None  # those of transformers that the checkpoint's keys needed
         self.new_names: list[str] = []  # the parameters that a checkpoint lacks, in whole or in part
         self._blueprint = blueprint
-        self._pretrained = pretrained
-        self._stored: dict[str, _FromCheckpoint] = {}
+        self._stored: dict[str, StoredWeight] = {}
         if pretrained is not None:
-            resized, unused = self._match(model, pretrained, new_head)
+            resized, unused = self._find_all(model, pretrained, new_head)
             self._untie(model, pretrained.known_ties)
             self._load_buffers(model)
             self._report(model, resized, unused)
@@ -99,6 +102,12 @@ class StartingWeights(WeightSource):
             share[slices] = stored.read_box(box)
         return share
 
+    def read_box(self, name: str, box: Box) -> Tensor:
+        """One box of a weight, under the same terms as `read_share`."""
+        stored_name = self._stored_name(name)
+        read_box = self._stored[stored_name].read_box if stored_name else None
+        return read_box(box) if read_box else self(name)[slices_of(box)]
+
     @cached_property
     def _initializer(self) -> Initializer:
         return Initializer(self._blueprint)
@@ -112,47 +121,83 @@ class StartingWeights(WeightSource):
 
     def _read(self, name: str) -> Tensor:
         """The whole of a weight that the checkpoint has, converted and grown as need be."""
-        assert self._pretrained is not None
-        stored = self._stored[name]
-        model = self._initializer.model if stored.recipe.converter else None
-        tensor = stored.recipe.run(self._pretrained.files.read, model)[name]
-        if stored.grown_dim is not None:
-            tensor = _grow(tensor, stored.grown_dim, stored.shape[stored.grown_dim])
-        return tensor.contiguous()
+        return self._stored[name].read().contiguous()
 
-    def _match(self, model: Any, pretrained: PretrainedFiles, new_head: bool) -> tuple[list[str], list[str]]:
+    def _convert(self, recipe: WeightRecipe, files: WeightFiles, name: str) -> Tensor:
+        model = self._initializer.model if recipe.converter else None
+        return recipe.run(files.read, model)[name]
+
+    def _find_all(self, model: Any, pretrained: PretrainedFiles, new_head: bool) -> tuple[list[str], list[str]]:
         """Finds how each weight is made. Returns the names of the heads to make anew, and the unused keys."""
-        recipes, unused, self.conversions = match_keys(pretrained.files.entries, model)
-        wanted = model.state_dict()
-        in_body = _body_names(model)
-        resized = []
-        for recipe in recipes:
-            try:
-                described, tracer = recipe.trace(pretrained.files, model)
-            except (RuntimeError, ValueError, KeyError) as error:
-                raise ColoError(f"The checkpoint in {pretrained.folder} cannot make {recipe.name}: {error}") from None
-            for name, tensor in described.items():
-                if name not in wanted:
-                    unused.append(name)
-                    continue
-                shape = tuple(wanted[name].shape)
-                if tensor.shape == shape:
-                    self._stored[name] = _FromCheckpoint(recipe, shape, tracer.reader(tensor))
-                elif new_head and name not in in_body:
-                    resized.append(name)
-                elif (dim := _grown_dim(tensor.shape, shape, pretrained.vocab_size, model.config)) is not None:
-                    self._stored[name] = _FromCheckpoint(recipe, shape, None, dim)
-                else:
-                    raise ColoError(
-                        f"{name} is {list(tensor.shape)} in the checkpoint in {pretrained.folder}, but the config "
-                        f"makes it {list(shape)}. Use the checkpoint's own config, or model.pretrained=false."
-                    )
-        if not in_body & self._stored.keys():
+        keys = pretrained.files.entries
+        if pretrained.files.has_names_in_memory:
+            names = names_in_memory(keys, model)
+            recipes = [WeightRecipe.unconverted(name, key) for key, name in names.items()]
+            unused = [key for key in keys if key not in names]
+        else:
+            recipes, unused, self.conversions = match_keys(keys, model)
+
+        own = _Matches()  # what an adapter holds whole
+        if adapter := pretrained.adapter:
+            names, own_unused = merging.place(adapter, adapter.whole, model)
+            own_recipes = [WeightRecipe.unconverted(name, adapter.whole[key]) for key, name in names.items()]
+            own = self._match(model, own_recipes, adapter.files, pretrained.adapter_vocab_size, new_head)
+            unused += own_unused
+        tied_names = _tied_names(model)
+        replaced = {each for name in own.stored for each in tied_names.get(name, [name])}
+        base = self._match(model, recipes, pretrained.files, pretrained.vocab_size, new_head, replaced)
+        unused += base.unused
+        if not _body_names(model) & base.stored.keys():
             raise ColoError(
                 f"No weight of {type(model).__name__}'s body is in the checkpoint in {pretrained.folder}, which holds "
-                f"{_some(unused or self._stored)}. Check that its config.json belongs to it."
+                f"{name_some(unused or base.stored)}. Check that its config.json belongs to it."
             )
-        return resized, unused
+
+        # A head that the adapter has for other classes is made anew, even if the base model's would fit.
+        self._stored = {name: weight for name, weight in base.stored.items() if name not in own.resized}
+        if adapter:
+            unused += merging.merge(adapter, model, self._stored, own.stored, tied_names)
+        return list(dict.fromkeys(own.resized + base.resized)), unused
+
+    def _match(
+        self,
+        model: Any,
+        recipes: list[WeightRecipe],
+        files: WeightFiles,
+        vocab_size: int | None,
+        new_head: bool,
+        replaced: Collection[str] = (),
+    ) -> _Matches:
+        """Checks the shapes that the recipes make. Those that are to be `replaced` need not fit."""
+        folder = files.paths[0].parent
+        wanted = model.state_dict()
+        in_body = _body_names(model)
+        matches = _Matches()
+        for recipe in recipes:
+            try:
+                described, tracer = recipe.trace(files, model)
+            except (RuntimeError, ValueError, KeyError) as error:
+                raise ColoError(f"The checkpoint in {folder} cannot make {recipe.name}: {error}") from None
+            for name, tensor in described.items():
+                if name not in wanted:
+                    matches.unused.append(name)
+                    continue
+                shape = tuple(wanted[name].shape)
+                read = partial(self._convert, recipe, files, name)
+                if tensor.shape == shape:
+                    matches.stored[name] = StoredWeight(shape, read, tracer.reader(tensor))
+                elif name in replaced:
+                    continue
+                elif new_head and name not in in_body:
+                    matches.resized.append(name)
+                elif (dim := grown_dim(tensor.shape, shape, vocab_size, model.config)) is not None:
+                    matches.stored[name] = StoredWeight(shape, partial(grown, read, dim, shape[dim]), None, True)
+                else:
+                    raise ColoError(
+                        f"{name} is {list(tensor.shape)} in the checkpoint in {folder}, but the config "
+                        f"makes it {list(shape)}. Use the checkpoint's own config, or model.pretrained=false."
+                    )
+        return matches
 
     def _untie(self, model: Any, known_ties: dict[tuple[str, str], bool]) -> None:
         """Unties the weights that the config ties but the checkpoint holds with different values."""
@@ -191,23 +236,24 @@ class StartingWeights(WeightSource):
         # Each parameter and buffer once, under its first name, with all its names.
         all_names = {names[0]: names for names in _tied_names(model).values()}
         all_names |= {name: [name] for name in persistent_buffers(model)}
-        missing, grown = [], []
+        missing, larger = [], []
         for name, names in all_names.items():
             found = [self._stored[each] for each in names if each in self._stored]
             if not found and name not in resized:
                 missing.append(name)
-            elif found and found[0].grown_dim is not None:
-                grown.append(name)
-        self.new_names = [*missing, *resized, *grown]
+            elif found and found[0].is_grown:
+                larger.append(name)
+        self.new_names = [*missing, *resized, *larger]
 
         if missing:
-            self.notices.append(f"Not in the checkpoint, so newly initialised: {_some(missing)}.")
+            self.notices.append(f"Not in the checkpoint, so newly initialised: {name_some(missing)}.")
         if resized:
-            self.notices.append(f"Made anew for {model.config.num_labels} classes: {_some(resized)}.")
-        if grown:
+            self.notices.append(f"Made anew for {model.config.num_labels} classes: {name_some(resized)}.")
+        if larger:
             self.notices.append(
                 f"Grown to {model.config.get_text_config().vocab_size} tokens, each new one starting as the mean of "
-                f"the others: {_some(grown)}. Under reparam=lora they learn only if reparam.heads names their modules."
+                f"the others: {name_some(larger)}. "
+                "Under reparam=lora they learn only if reparam.heads names their modules."
             )
         harmless = [*(model._keys_to_ignore_on_load_unexpected or ()), *_ALWAYS_IGNORED]
         surprising = []
@@ -215,34 +261,10 @@ class StartingWeights(WeightSource):
             if not any(re.search(pattern, key) for pattern in harmless):
                 surprising.append(key)
         if surprising:
-            self.notices.append(f"In the checkpoint, but not used by {type(model).__name__}: {_some(surprising)}.")
+            self.notices.append(f"In the checkpoint, but not used by {type(model).__name__}: {name_some(surprising)}.")
 
 
-def _grown_dim(stored: tuple[int, ...], wanted: tuple[int, ...], stored_tokens: int | None, config: Any) -> int | None:
-    """The dim in which a tensor is short by just the tokens that `config` has added, if it differs in nothing else."""
-    if stored_tokens is None or len(stored) != len(wanted):
-        return None
-    tokens = config.get_text_config().vocab_size
-    differing = [dim for dim in range(len(wanted)) if stored[dim] != wanted[dim]]
-    if len(differing) != 1 or tokens <= stored_tokens:
-        return None
-    (dim,) = differing
-    if stored[dim] == stored_tokens and wanted[dim] == tokens:
-        return dim
-    return None
-
-
-def _grow(tensor: Tensor, dim: int, size: int) -> Tensor:
-    """Appends copies of the mean, around which `resize_token_embeddings` also draws its new rows.
-
-    A new token's logit is then the mean of the others, so it takes hardly any probability from what the model knows.
-    """
-    # One thread's order of summing, whatever the rank's thread count, so that all replicas get the same bits.
-    mean = torch.from_numpy(tensor.numpy().mean(dim, dtype="float64", keepdims=True)).to(tensor.dtype)
-    return torch.cat([tensor, mean.repeat_interleave(size - tensor.shape[dim], dim)], dim)
-
-
-def _some(names: Iterable[str]) -> str:
+def name_some(names: Iterable[str]) -> str:
     """The first few names, for a message."""
     names = list(names)
     if len(names) <= 6:

@@ -18,6 +18,7 @@ _ACTION_COLOURS = {"forward": COLOURS[0], "backward": COLOURS[1], "weight": COLO
 
 _MOST_POINTS = 600  # in one line
 _MOST_DOTS = 15  # a line with more points than this has no dots on them
+_LOG_RATIO = 100  # positive values that span more than this factor get a logarithmic axis
 
 _CHART_WIDTH = 520
 _CHART_HEIGHT = 200
@@ -26,17 +27,18 @@ _ROW_HEIGHT = 28  # of one rank in the timeline
 # The margins around the plotted area. The left and bottom ones hold the axes' labels.
 _LEFT = 58
 _RIGHT = 18
-_TOP = 8
+_TOP = 10
 _BOTTOM = 24
 
 
 @dataclass(frozen=True)
 class Series:
-    """One line of a chart."""
+    """One line of a chart. One that does not set the scale, as a diverged run's, may run off the chart."""
 
     name: str
     points: Sequence[Point]
     colour: str = COLOURS[0]
+    sets_scale: bool = True
 
 
 @dataclass(frozen=True)
@@ -47,33 +49,86 @@ class _ChartArea:
     last_step: float
     lowest: float
     highest: float
+    is_log: bool
 
     def x(self, step: float) -> float:
         share = (step - self.first_step) / (self.last_step - self.first_step)
         return _LEFT + share * (_CHART_WIDTH - _LEFT - _RIGHT)
 
     def y(self, value: float) -> float:
-        share = (value - self.lowest) / (self.highest - self.lowest)
+        if self.is_log:
+            share = math.log(max(value, self.lowest / 1e3) / self.lowest) / math.log(self.highest / self.lowest)
+        else:
+            share = (value - self.lowest) / (self.highest - self.lowest)
+        share = min(max(share, -100), 100)  # far off the chart, but within what browsers draw
         return _CHART_HEIGHT - _BOTTOM - share * (_CHART_HEIGHT - _TOP - _BOTTOM)
 
 
-def line_chart(title: str, series: Sequence[Series], *, legend: bool = False, from_zero: bool = False) -> str:
-    """Values against the step. Empty if there is nothing to draw."""
+def line_chart(
+    title: str,
+    series: Sequence[Series],
+    *,
+    legend: bool = False,
+    from_zero: bool = False,
+    best_step: int | None = None,
+) -> str:
+    """Values against the step, with a mark at `best_step`. Empty if there is nothing to draw."""
     lines = []
-    all_points = []
+    steps = [0.0, 1.0]
     for line in series:
-        points = _downsample([point for point in line.points if math.isfinite(point[1])])
+        points = _downsample([point for point in line.points if abs(point[1]) < 1e100])  # NaN fails this too
         if points:
             lines.append(replace(line, points=points))
-            all_points += points
+            steps += [step for step, _ in points]
     if not lines:
         return ""
 
-    steps, values = zip(*all_points, strict=True)
-    lowest = min(0, *values) if from_zero else min(values)
-    value_ticks = _ticks(lowest, max(values))
-    area = _ChartArea(min(0, *steps), max(1, *steps), value_ticks[0], value_ticks[-1])
+    lowest, highest = _value_range(lines)
+    is_log = not from_zero and lowest > 1e-100 and highest > _LOG_RATIO * lowest
+    if from_zero:
+        lowest = min(0, lowest)
+    value_ticks = _log_ticks(lowest, highest) if is_log else _ticks(lowest, highest)
+    area = _ChartArea(min(steps), max(steps), value_ticks[0], value_ticks[-1], is_log)
 
+    elements = _axis_elements(area, value_ticks)
+    legend_keys = ""
+    for line in lines:
+        if legend:
+            legend_keys += swatch(line.colour, line.name)
+    if best_step is not None and best_step <= area.last_step:
+        elements.append(f'<path class="best" d="M{area.x(best_step):.1f} {_TOP}V{_CHART_HEIGHT - _BOTTOM}"/>')
+        legend_keys += f'<span class="key"><i class="best"></i>best step, {best_step:,}</span>'
+
+    # An inner SVG cuts off what leaves the plotted area. The first line is drawn last, so that it lies on top.
+    elements.append(f'<svg height="{_CHART_HEIGHT - _BOTTOM + 4}" width="{_CHART_WIDTH}">')
+    for line in reversed(lines):
+        elements += _line_elements(line, area)
+    elements.append("</svg>")
+    arrows = [arrow for line in lines if (arrow := _off_chart_arrow(line, area))]
+    if is_log:
+        legend_keys += '<span class="key">log scale</span>'
+    if arrows:
+        legend_keys += f'<span class="key">▲ {len(arrows)} off the chart</span>'
+    return _figure(title, legend_keys, _CHART_WIDTH, _CHART_HEIGHT, elements + arrows)
+
+
+def _value_range(lines: Sequence[Series]) -> tuple[float, float]:
+    """The least and greatest value of the lines that set the scale, and those of any other that are near.
+
+    If none sets the scale, the first does.
+    """
+    values: list[float] = []
+    for line in [line for line in lines if line.sets_scale] or lines[:1]:
+        values += [value for _, value in line.points]
+    margin = (max(values) - min(values)) / 2
+    floor, ceiling = min(values) - margin, max(values) + margin
+    for line in lines:
+        own = [value for _, value in line.points]
+        values += [end for end in (min(own), max(own)) if floor <= end <= ceiling]
+    return min(values), max(values)
+
+
+def _axis_elements(area: _ChartArea, value_ticks: Sequence[float]) -> list[str]:
     elements = []
     for value in value_ticks:
         elements.append(f'<path class="grid" d="M{_LEFT} {area.y(value):.1f}H{_CHART_WIDTH - _RIGHT}"/>')
@@ -81,12 +136,19 @@ def line_chart(title: str, series: Sequence[Series], *, legend: bool = False, fr
     for step in _ticks(area.first_step, area.last_step):
         if step <= area.last_step and step == int(step):
             elements.append(_text(area.x(step), _CHART_HEIGHT - 6, _tick_label(step)))
-    legend_keys = ""
-    for line in lines:
-        elements += _line_elements(line, area)
-        if legend:
-            legend_keys += swatch(line.colour, line.name)
-    return _figure(title, legend_keys, _CHART_WIDTH, _CHART_HEIGHT, elements)
+    return elements
+
+
+def _off_chart_arrow(line: Series, area: _ChartArea) -> str | None:
+    """An arrow at the top of the chart, at the first step where the line is above it. None if it never is."""
+    above = [point for point in line.points if area.y(point[1]) < _TOP - 1]
+    if not above:
+        return None
+    peak = max(value for _, value in above)
+    return (
+        f'<path d="M{area.x(above[0][0]):.1f} 0l5 9h-10z" fill="{line.colour}">'
+        f"<title>{escape(line.name)}: up to {peak:.4g}</title></path>"
+    )
 
 
 def _line_elements(line: Series, area: _ChartArea) -> list[str]:
@@ -137,7 +199,7 @@ def timeline_chart(timeline: dict[str, Any]) -> str:
         if any(event["kind"] == kind for event in events):
             legend_keys += swatch(colour, kind)
     title = f"One step of the pipeline, with a bubble of {timeline['bubble']:.1%}"
-    return _figure(title, legend_keys, _TIMELINE_WIDTH, height, elements)
+    return _figure(title, legend_keys, _TIMELINE_WIDTH, height, elements, css_class="wide")
 
 
 def _event_elements(event: dict[str, Any], left: float, top: int, width_of_ms: float) -> list[str]:
@@ -159,10 +221,10 @@ def swatch(colour: str, name: str) -> str:
     return f'<span class="key"><i style="background:{colour}"></i>{escape(name)}</span>'
 
 
-def _figure(title: str, legend_keys: str, width: int, height: int, elements: list[str]) -> str:
+def _figure(title: str, legend_keys: str, width: int, height: int, elements: list[str], css_class: str = "") -> str:
     content = "".join(elements)
     return (
-        f"<figure><figcaption><b>{escape(title)}</b>{legend_keys}</figcaption>"
+        f'<figure class="{css_class}"><figcaption><b>{escape(title)}</b>{legend_keys}</figcaption>'
         f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">{content}</svg></figure>'
     )
 
@@ -197,6 +259,13 @@ def _ticks(low: float, high: float) -> list[float]:
     return [index * interval for index in range(math.floor(low / interval), math.ceil(high / interval) + 1)]
 
 
+def _log_ticks(low: float, high: float) -> list[float]:
+    """Powers of ten that span the range in five intervals at most."""
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    stride = math.ceil((last - first) / 5)
+    return [10.0**power for power in range(first, last + stride, stride)]
+
+
 def _tick_label(value: float) -> str:
     """A number that is short enough for the margin, such as 25k."""
     if abs(value) >= 1e12:
@@ -207,4 +276,6 @@ def _tick_label(value: float) -> str:
         return f"{value / 1e6:.5g}M"
     if abs(value) >= 1e4:
         return f"{value / 1e3:.5g}k"
+    if 0 < abs(value) < 1e-3:
+        return f"{value:.2e}".replace("0e", "e").replace(".0e", "e").replace("e-0", "e-")
     return f"{value:.5g}"

@@ -18,16 +18,22 @@ pre,.table{overflow-x:auto}pre{font-size:12px}pre.wrap{white-space:pre-wrap;over
 .tiles,.charts{display:grid;gap:10px;margin-bottom:10px}
 .tiles{grid-template-columns:repeat(auto-fit,minmax(120px,1fr))}
 .charts{grid-template-columns:repeat(auto-fit,minmax(min(420px,100%),1fr))}
-.tile{color:var(--soft)}.tile b{display:block;font-size:19px;color:var(--ink)}
+.tile{color:var(--soft);overflow-wrap:anywhere}.tile b{display:block;font-size:19px;color:var(--ink)}
 table{border-collapse:collapse;width:100%}th{color:var(--soft);font-weight:500}
 th,td{text-align:left;padding:5px 14px 5px 0;vertical-align:top}tr+tr{border-top:1px solid var(--line)}
 td.number{font-variant-numeric:tabular-nums;white-space:nowrap}td small{display:block;white-space:pre-wrap}
 .failed,td small{color:#d0475b}.finished{color:#2f9e6b}.interrupted{color:#c98a14}
-.key{overflow-wrap:anywhere}figcaption .key{margin-left:14px;color:var(--soft)}
+.key{overflow-wrap:anywhere}figcaption .key{color:var(--soft)}figcaption{display:flex;flex-wrap:wrap;gap:0 14px}
+td:nth-child(2){min-width:150px}td summary{margin:0;font-weight:400;color:#d0475b}
+.sample{margin-bottom:10px}.sample span{display:block;color:var(--soft);border-bottom:1px solid var(--line);
+margin-bottom:6px;padding-bottom:6px}
 .key i{display:inline-block;width:10px;height:10px;border-radius:2px;margin-right:6px}
-svg{display:block;width:100%;margin-top:6px}polyline{fill:none;stroke-width:1.7;stroke-linejoin:round}
+figure>svg{display:block;width:100%;margin-top:6px}polyline{fill:none;stroke-width:1.7;stroke-linejoin:round}
 polyline:hover{stroke-width:3.5}.grid{stroke:var(--line)}text{font-size:11px}.tick{fill:var(--soft)}
-.inside{fill:#fff;pointer-events:none}
+.inside{fill:#fff;pointer-events:none}path.best{stroke:var(--soft);stroke-dasharray:4 3}
+.key i.best{width:0;border-left:1px dashed var(--soft);border-radius:0}
+.wide{overflow-x:auto}.wide>svg{min-width:900px}
+@media(max-width:480px){body{padding:12px}figure:not(.wide) text{font-size:15px}}
 """
 
 

@@ -1,6 +1,8 @@
+import csv
 import re
 import shlex
 import signal
+import statistics
 
 import pytest
 import yaml
@@ -108,6 +110,45 @@ def test_optuna_finds_the_trial_with_the_lowest_validation_loss(tmp_path):
     assert len(folders) == 3 and found["best_value"] == summary(best)["val_loss"]
     config = yaml.safe_load((best / ".hydra" / "config.yaml").read_text())
     assert found["best_params"]["optim.lr"] == config["optim"]["lr"]
+
+    # The same first trial, which has finished, under a metric that turns the sweeper round.
+    ranking = ("hydra.sweeper.n_trials=2", "sweep.metric=val_loss", "sweep.goal=max")
+    again = run_cli("-m", *example, *command(tmp_path, "hydra.sweep.dir=sweep", *ranking), cwd=tmp_path)
+    assert list(table(again.output).values()) == ["skipped"] * 2, again.output
+    found = yaml.safe_load((tmp_path / "sweep" / "optimization_results.yaml").read_text())
+    losses = [float(row["val_loss"]) for row in results(tmp_path / "sweep")]
+    assert found["best_value"] == losses[0] > losses[1]
+
+
+def results(sweep_dir):
+    with (sweep_dir / "results.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_sweep_is_ranked_by_any_metric_and_averaged_over_seeds(tmp_path):
+    def sweep(*more):
+        return run_cli("-m", *command(tmp_path, "hydra.sweep.dir=sweep", *more), cwd=tmp_path)
+
+    result = sweep("seed=0,1", "optim.lr=0.1", "sweep.metric=grad_norm", "sweep.goal=max")
+    assert result.returncode == 0, result.output
+    rows = results(tmp_path / "sweep")
+    last_lines = [(tmp_path / "sweep" / row["folder"] / "metrics.jsonl").read_text().splitlines()[-1] for row in rows]
+    norms = [yaml.safe_load(line)["grad_norm"] for line in last_lines]
+    assert [float(row["grad_norm"]) for row in rows] == norms == sorted(norms, reverse=True)
+    mean, spread = statistics.mean(norms), statistics.stdev(norms)
+    assert [float(rows[0][key]) for key in ("grad_norm_mean", "grad_norm_std", "seeds")] == [mean, spread, 2]
+    assert re.search(rf"all jobs +{mean:.5g} +{spread:.5g} +2", result.output)
+    assert "sweep" not in yaml.safe_load((tmp_path / "sweep" / rows[0]["folder"] / ".hydra/config.yaml").read_text())
+
+    misspelt = sweep("seed=0", "optim.lr=0.1", "sweep.metric=val_los")
+    assert misspelt.returncode == 1 and "Did you mean val_loss?" in misspelt.output and "Skipped" in misspelt.output
+    for wrong, cause in [
+        ("sweep.goal=up", "min or max"),
+        ("sweep.metrik=a", "sweep.metric?"),
+        ("sweep.metric=a,b", "one"),
+    ]:
+        refused = sweep(wrong)
+        assert refused.returncode == 1 and cause in refused.output and "== Job" not in refused.output, refused.output
 
 
 def test_the_arguments_that_wandb_agent_makes_of_the_example_train_and_log_its_metric(tmp_path):

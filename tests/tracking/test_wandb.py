@@ -1,4 +1,5 @@
 import json
+import shutil
 import socket
 import struct
 from types import SimpleNamespace
@@ -11,6 +12,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from colo.errors import ColoError
 from colo.tracking import WandB
+from colo.tracking.files import read_metrics, read_samples
+from colo.tracking.tracker import Tracker
 from tests.cli_harness import run_cli, start_cli
 from tests.job import jobs
 from tests.job.jobs import cli_args, make_data, make_job, metrics, run
@@ -39,6 +42,9 @@ def read_offline_run(path):
         config=values(start.config.update),
         history=[values(record.history.item) for record in records if record.HasField("history")],
         axes={record.metric.glob_name: record.metric.step_metric for record in records if record.HasField("metric")},
+        summary=values(item for record in records for item in record.summary.update),
+        alerts=[record.alert for record in records if record.HasField("alert")],
+        artifacts=[record.artifact for record in records if record.HasField("artifact")],
         files={file.path for record in records for file in record.files.files},
     )
 
@@ -127,3 +133,70 @@ def test_an_agents_run_id_and_project_are_used(tmp_path, init, monkeypatch):
 def test_what_wandb_would_reject_is_refused_up_front(settings):
     with pytest.raises(ColoError, match=f"logger.{next(iter(settings))}"):
         WandB(**settings)
+
+
+SUMMARY = {"status": "finished", "steps": 2, "layout": {}, "parameters": 1}
+
+
+def make_tracker(folder, settings=None, history=(), mode="train", **more):
+    plan = SimpleNamespace(explain=lambda: "", save=lambda path: path.write_text("{}"))
+    run = {"config": {"mode": mode}, "plan": plan, "summary": SUMMARY, "steps": 2, "wandb_state": {}}
+    return Tracker(folder, settings, history=list(history), **run, **more)
+
+
+def training_row(step, **more):
+    return {"step": step, "loss": 1.0, "step_s": 1.0, "tokens_per_s": 1.0, **more}
+
+
+@pytest.mark.parametrize("log_export", [False, True])
+def test_samples_an_alert_and_the_export_reach_wandb_and_no_figure_is_twice_in_its_summary(
+    tmp_path, monkeypatch, log_export
+):
+    from wandb.sdk.data_types.table import MEDIA_TMP
+
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "staging"))
+    shutil.rmtree(MEDIA_TMP.name, ignore_errors=True)  # as a fork does when it ends
+    (tmp_path / "export").mkdir()
+    (tmp_path / "export" / "model.safetensors").write_text("weights")
+    tracker = make_tracker(tmp_path, WandB(name="optim.lr=0.1 é", log_export=log_export))
+    for step in (1, 2):
+        tracker.log(training_row(step, **{"aux": 1, "lr/*.bias": 1, "val_loss": 2, "val_loss/a": 3}))
+        tracker.log_samples(step, [("<b>", f"text {step}")])
+    tracker.alert("Diverged " * 20, "why")
+    tracker.log_export(tmp_path / "export")
+    tracker.finish(SUMMARY | {"loss": 1, "aux": 1, "val_loss": 2, "val_accuracy": None, "step_s": 0.5}, None)
+    wandb.teardown()
+
+    (logged,) = offline_runs(tmp_path)
+    assert logged.history[0].keys() >= {"train/aux", "lr/*.bias", "val/loss", "val/loss/a"}
+    closing = {key: value for key, value in logged.summary.items() if key not in SUMMARY and key[0] != "_"}
+    assert closing == {"train/loss": 1, "train/aux": 1, "val/loss": 2, "speed/step_s": 0.5}
+    tables = [json.loads(path.read_text())["data"] for path in tmp_path.glob("wandb/offline-*/files/media/table/*")]
+    assert max(tables, key=len) == [[1, "<b>", "text 1"], [2, "<b>", "text 2"]]
+    assert [(alert.title[:8], alert.text) for alert in logged.alerts] == [("Diverged", "why")]
+    models = [artifact for artifact in logged.artifacts if artifact.type == "model"]
+    assert [entry.path for model in models for entry in model.manifest.contents] == ["model.safetensors"] * log_export
+    report = (tmp_path / "report.html").read_text()
+    assert "&lt;b&gt;</span>text 2" in report and "text 1" not in report
+
+
+def test_a_resumed_run_keeps_the_samples_up_to_its_checkpoint(tmp_path):
+    first = make_tracker(tmp_path / "a")
+    for step in (0, 2, 4):
+        first.log_samples(step, [("p", "old"), ("q", "old")])
+    for folder in ("b", "a"):
+        resumed = make_tracker(tmp_path / folder, history=[training_row(2)], resumed_dir=tmp_path / "a")
+        assert [row["step"] for row in read_samples(tmp_path / folder)] == [0, 0, 2, 2]
+        resumed.log_samples(2, [("p", "new")])
+        assert [row["completion"] for row in read_samples(tmp_path / folder)] == ["old", "old", "new"]
+    make_tracker(tmp_path / "a")
+    assert not (tmp_path / "a" / "samples.jsonl").exists()
+
+
+def test_a_run_that_only_evaluates_has_its_row_and_a_report(tmp_path):
+    tracker = make_tracker(tmp_path, mode="eval")
+    tracker.log({"step": 7, "val_loss": 2.5})
+    tracker.finish(SUMMARY | {"val_loss": 2.5, "loss": None, "val_loss/a": 1.25}, None)
+    assert read_metrics(tmp_path) == [{"step": 7, "val_loss": 2.5}]
+    report = (tmp_path / "report.html").read_text()
+    assert "2.5000" in report and "1.25" in report and "<svg" not in report

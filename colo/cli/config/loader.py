@@ -30,10 +30,11 @@ from yaml import YAMLError
 
 from colo.cli.config.overrides import fixed_keys, leave_checks_to_schema, make_parseable, swept_overrides
 from colo.cli.config.schema import Schema, locate, missing_key, unknown_key
+from colo.cli.config.sweep_keys import ranking_of, steer_sweeper
 from colo.errors import ColoError
 
 REFUSAL = "_refusal_"  # the key that holds the error, in the config of a sweep's job that could not be composed
-_NOT_IN_FINGERPRINT = ("hydra", "logger", "timeout_s", "tune_cpu")  # these change nothing that a job computes
+_NOT_IN_FINGERPRINT = ("hydra", "logger", "sweep", "timeout_s", "tune_cpu")  # they change nothing that a job computes
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel has conf/ inside the package, and a checkout has it beside the package.
 _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -77,6 +78,9 @@ class ConfigLoader(ConfigLoaderImpl):
             as_typed = dict(zip(passed, typed, strict=True))
             config.hydra.overrides.task = [as_typed[override] for override in unresolved(config.hydra.overrides.task)]
             _add_defaults(config)
+            ranking = ranking_of(config, config.hydra.sweeper)
+            if run_mode == RunMode.MULTIRUN:
+                steer_sweeper(config.hydra.sweeper, ranking, typed)
         return config
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
