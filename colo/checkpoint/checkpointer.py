@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from colo.checkpoint import folder
 from colo.checkpoint.folder import Checkpoint
+from colo.checkpoint.left_out import require_same_base, weights_to_leave_out
 from colo.checkpoint.resume import RunIdentity, nothing_whole
 from colo.checkpoint.shards import PieceToWrite, ShardReader, WrittenPieces, pieces_of, write_metadata, write_pieces
 from colo.comm.peers import Peers
@@ -35,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 # Weights keep their bare names. No attribute path has a slash, so these keys cannot clash with one.
 _OPTIMIZER = "optimizer/"
+_AVERAGE = "average/"
 # The optimizer's state apart from its tensors. A checkpoint of the first release has no such file.
 _OPTIMIZER_VALUES = "optimizer.pickle"
 
@@ -107,7 +109,8 @@ class Checkpointer:
     def restore(self, candidates: list[Checkpoint]) -> Checkpoint | None:
         """Loads the first candidate whose checksums hold, and returns it.
 
-        Returns None if there is no candidate, and refuses to start afresh if there are some but all are damaged.
+        Returns None if there is no candidate, and refuses to start afresh if there are some but all are damaged. An
+        engine with no optimizer gets only the weights, or their average if the checkpoint has one.
         """
         damage: list[str] = []
         for checkpoint in candidates:
@@ -149,10 +152,16 @@ class Checkpointer:
         if not self._settings.enabled or engine.steps == self._saved_step:
             return
         self._saved_step = engine.steps
-        pieces = list(pieces_of(self._shards_to_save()))
+        shards = self._shards_to_save()
+        left_out = weights_to_leave_out(engine, self._peers)
+        pieces = list(pieces_of({key: shard for key, shard in shards.items() if key not in left_out}))
         optimizer_values = self._optimizer_values_to_save()
         manifest = {
+            # An earlier release would miss the weights that are left out, and drop the average without a word.
+            "format_version": 2 if left_out or engine.internals.updater.average else 1,
             "step": engine.steps,
+            "left_out": list(left_out),
+            "left_out_digests": left_out,
             "progress": progress,
             "identity": dataclasses.asdict(self._identity),
             "differences": self.differences(),  # last, since taking the optimizer's state apart may add one
@@ -190,37 +199,65 @@ class Checkpointer:
             self._thread_peers.close()
 
     def _shards_to_save(self) -> dict[str, LocalShard]:
-        """This rank's weights, buffers and optimizer tensors, by their keys in the checkpoint."""
+        """This rank's weights, buffers, averages and optimizer tensors, by their keys in the checkpoint."""
+        internals = self._engine.internals
         shards = {}
         for name, shard in self._engine.shards().items():
-            if self._is_saved_here(name, shard):
+            if self._is_saved_here(name):
                 shards[name] = shard
+        average = internals.updater.average
+        for name, weight in internals.sharded.weights.items():
+            if average and weight.trainable and self._is_saved_here(name):
+                key = f"{_AVERAGE}{name}"
+                shards[key] = weight.view_of(average.of(weight))
+                if average.is_swapped_in:
+                    shards[name], shards[key] = shards[key], shards[name]
         for (name, key), shard in self._engine.optimizer_shards().items():
-            if self._is_saved_here(name, shard):
+            if self._is_saved_here(name) and internals.optimizer_state.is_saved_here(name):
                 shards[f"{_OPTIMIZER}{name}/{key}"] = shard
         return shards
 
-    def _is_saved_here(self, name: str, shard: LocalShard) -> bool:
+    def _is_saved_here(self, name: str) -> bool:
         """Whether this rank's pipeline stage saves the tensor. A weight that stages share is left to the first."""
-        ranks = shard.spec.mesh.size  # of a stage for a weight, and of the whole mesh for a buffer
-        if ranks == self._peers.size:
-            return True
-        position = self._peers.rank // ranks
-        return position == self._engine.plan.holders(name)[0]
+        plan = self._engine.plan
+        if name not in plan.entries:
+            return True  # all ranks have each buffer
+        return self._peers.rank // plan.stage_mesh.size == plan.holders(name)[0]
 
     def _optimizer_values_to_save(self) -> Values:
-        """The first rank of a stage speaks for it, since its share of a weight is never empty."""
-        if self._peers.rank % self._engine.plan.stage_mesh.size == 0:
-            return self._engine.internals.optimizer_state.values()
+        """The first rank of a stage speaks for it, since its share of a weight is never empty. So does any owner."""
+        engine = self._engine
+        if engine.optimizer is None:
+            return {}
+        is_first = self._peers.rank % engine.plan.stage_mesh.size == 0
+        if is_first or self._peers.rank in engine.internals.updater.owners.values():
+            return engine.internals.optimizer_state.values()
         return {}
 
     def _load(self, checkpoint: Checkpoint) -> None:
         """Each rank reads its own shards, whichever layout wrote them."""
+        engine = self._engine
+        require_same_base(engine, self._peers, checkpoint)
         reader = ShardReader(checkpoint.path)
-        for name, shard in self._engine.shards().items():
-            reader.read_into(name, shard)
-        self._load_optimizer(checkpoint, reader)
-        self._engine.steps = checkpoint.step
+        left_out = set(checkpoint.manifest.get("left_out", ()))
+        for name, shard in engine.shards().items():
+            if engine.optimizer is None and f"{_AVERAGE}{name}" in reader.tensors:
+                reader.read_into(f"{_AVERAGE}{name}", shard)
+            elif name not in left_out:
+                reader.read_into(name, shard)
+        if engine.optimizer is not None:
+            self._load_average(reader)
+            self._load_optimizer(checkpoint, reader)
+        engine.steps = checkpoint.step
+
+    def _load_average(self, reader: ShardReader) -> None:
+        """An average that the checkpoint lacks starts from the restored weight."""
+        internals = self._engine.internals
+        average = internals.updater.average
+        for name, weight in internals.sharded.weights.items():
+            weight.average = None
+            if average and weight.trainable and f"{_AVERAGE}{name}" in reader.tensors:
+                reader.read_into(f"{_AVERAGE}{name}", weight.view_of(average.of(weight)))
 
     def _load_optimizer(self, checkpoint: Checkpoint, reader: ShardReader) -> None:
         """A new optimizer has no state yet, so its tensors are first made in the shapes that the checkpoint has."""

@@ -18,7 +18,8 @@ from typing import Any
 
 from colo.errors import ColoError
 
-FORMAT_VERSION = 1
+# Format 2 may leave out frozen weights, or hold an average of the weights. A checkpoint with neither is still format 1.
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)")
 
@@ -117,7 +118,7 @@ def commit(path: Path, content: dict[str, Any], files: dict[str, dict[str, int]]
                 "Put hydra.run.dir on a file system that all hosts share."
             )
     # Through JSON and back first, so that the checksum is that of what a reader will see.
-    manifest = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content, "files": files}, default=str))
+    manifest = json.loads(json.dumps({"format_version": 1, **content, "files": files}, default=str))
     (partial / MANIFEST).write_text(json.dumps({**manifest, "crc32": _manifest_checksum(manifest)}, indent=1))
     sync(partial / MANIFEST)
     publish(partial, path)

@@ -15,13 +15,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from colo.checkpoint import branching
 from colo.checkpoint.folder import MANIFEST, Checkpoint, Damaged, list_checkpoints
 from colo.errors import ColoError
 
 logger = logging.getLogger(__name__)
 
 # The keys that decide the numbers. Layout, precision, the run's length and logging are free to change.
-_COMPARED = ("model", "task", "data", "reparam", "optim", "lr_schedule", "seed", "train.batch_size", "train.clip_norm")
+_COMPARED = (
+    *("model", "task", "data", "reparam", "optim", "lr_schedule", "seed"),
+    *("train.batch_size", "train.clip_norm", "train.freeze", "train.ema"),
+)
+# An earlier release's config lacks these lists, which is the same as having them empty.
+_LATER_LISTS = (("optim", "groups"), ("train", "freeze"))
 # Data is compared by its content, so it may move.
 _PATHS = ("data.path", "data.val_path", "data.cache_dir")
 # With these changed, the saved tensors would mean something else.
@@ -72,7 +78,7 @@ def find_resumable(
         logger.warning("Skipping a damaged checkpoint: %s.", problem)
     if checkpoints:
         newest = checkpoints[0]
-        _require_same_run(newest, identity, allow_changes)
+        _require_same_run(newest, identity, steps, allow_changes)
         if 0 < steps < newest.step:
             raise ColoError(
                 f"train.steps={steps}, but {newest.path} is already at step {newest.step}. "
@@ -120,13 +126,22 @@ def _checkpoints_in(root: Path) -> list[Path]:
     return [path for _, path in list_checkpoints(root)]
 
 
-def _require_same_run(checkpoint: Checkpoint, now: RunIdentity, allow_changes: Sequence[str]) -> None:
+def _require_same_run(checkpoint: Checkpoint, now: RunIdentity, steps: int, allow_changes: Sequence[str]) -> None:
     """Refuses a checkpoint of another config, model or data. The config comes first, since it names the cause."""
     before = checkpoint.manifest["identity"]
     cannot = f"Cannot resume from {checkpoint.path}"
 
+    is_wsd = branching.is_wsd(now.config)
+    past_rates = branching.change_to_past_rates(checkpoint, now.config, steps) if is_wsd else None
+
     refused = []
     for change in _config_changes(before["config"], now.config):
+        if is_wsd and _is_allowed(change.key, ["lr_schedule"]) and not _is_allowed(change.key, allow_changes):
+            if past_rates:
+                raise ColoError(
+                    f"{cannot}: {change}. {past_rates} Or go on regardless with {_override_allowing([change])}."
+                )
+            continue
         if change.key in _FIXED or change.key.startswith("reparam."):
             raise ColoError(f"{cannot}: {change}. Restore it, {_START_ANEW}.")
         if _is_allowed(change.key, allow_changes):
@@ -153,6 +168,8 @@ def _require_same_run(checkpoint: Checkpoint, now: RunIdentity, allow_changes: S
                 f"Restore it, go on regardless with 'checkpoint.allow_changes=[data]', {_START_ANEW}."
             )
         logger.warning("Resuming although %s.", finding)
+    if past_rates:
+        logger.warning("The steps so far did not follow this run's schedule. %s", past_rates)
 
 
 def _is_allowed(key: str, allow_changes: Sequence[str]) -> bool:
@@ -183,6 +200,10 @@ def _data_paths(config: Mapping[str, Any]) -> str:
 def _config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[_KeyChange]:
     """The changes to the keys that decide a run's numbers. A file that has only moved is no change."""
     before, now = _as_stored(before), _as_stored(now)
+    for section, key in _LATER_LISTS:
+        for config in (before, now):
+            if isinstance(config.get(section), dict):
+                config[section][key] = config[section].get(key) or []
     for section in _COMPARED:
         for change in _changes(section, _lookup(before, section), _lookup(now, section)):
             if change.key not in _PATHS and not _same_file(change.old, change.new):

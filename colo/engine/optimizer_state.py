@@ -1,8 +1,8 @@
 """All that an optimizer remembers between steps, in a form that can be restored on another layout.
 
-It comes in two parts. The tensors that it keeps for each weight are shards, like the weights themselves. The rest is
-small and the same on every rank, so it is pickled: step counts, the lists and dicts around those tensors, and whatever
-the optimizer has written into its parameter groups or onto itself.
+It comes in two parts. The tensors that it keeps for each weight are shards, like the weights themselves, or lie
+whole on the weight's owner. The rest is small, so it is pickled: step counts, the lists and dicts around those tensors,
+and whatever the optimizer has written into its parameter groups or onto itself.
 """
 
 from __future__ import annotations
@@ -21,9 +21,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from colo.comm.mesh import world_rank
 from colo.parallel.weights.weight import Weight
+from colo.precision.stores import Store
 from colo.precision.update import Updater
-from colo.tensor import LocalShard, ShardingSpec
+from colo.tensor import LocalShard, Mesh, ShardingSpec
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +57,16 @@ class OptimizerState:
     def __init__(self, updater: Updater, weights: Mapping[str, Weight], *, is_whole: bool) -> None:
         """`is_whole` says that every rank's optimizer has all of every weight."""
         self._optimizer = updater.optimizer
-        self._handles = updater.handles  # by weight name, the local tensor that the optimizer has as its parameter
+        self._owners = updater.owners
+        # By weight name, the optimizer's parameter. A weight whose state another rank owns is left out.
+        self._handles: dict[str, Tensor] = {}
+        for name, handle in updater.handles.items():
+            if updater.owners.get(name, world_rank()) == world_rank():
+                self._handles[name] = handle
         self._weights = weights
+        self.differences: list[str] = []  # warnings of state that a checkpoint cannot hold faithfully
+        if self._optimizer is None:
+            return  # with no handles, there are no shards either
         self._first_groups = [_pickle_entries(_options(group)) for group in self._optimizer.param_groups]
         self._first_attributes = _pickle_entries(self._attributes())
         # A wrapper such as Lookahead keeps state where only its own `state_dict` finds it. That names no weight and
@@ -64,7 +74,6 @@ class OptimizerState:
         has_own_format = type(self._optimizer).state_dict is not torch.optim.Optimizer.state_dict
         self._uses_own_format = has_own_format and is_whole
         self._is_whole = is_whole
-        self.differences: list[str] = []  # warnings of state that a checkpoint cannot hold faithfully
 
     def shards(self) -> dict[tuple[str, str], LocalShard]:
         """This rank's tensors, by weight name and state key. One inside a list or dict has the key `<key>.<number>`."""
@@ -73,6 +82,9 @@ class OptimizerState:
             weight = self._weights[name]
             _, tensors = self._take_apart(handle)
             for key, tensor in tensors.items():
+                if name in self._owners:
+                    shards[name, key] = _held_alone(tensor, weight)
+                    continue
                 if tensor.shape == handle.shape:
                     shards[name, key] = weight.view_of(tensor)
                     continue
@@ -84,6 +96,10 @@ class OptimizerState:
                 replicated = ShardingSpec.split(weight.spec.mesh)
                 shards[name, key] = LocalShard.of(tensor, replicated, tuple(tensor.shape))
         return shards
+
+    def is_saved_here(self, name: str) -> bool:
+        """False on all but the first of the owners that a weight's replicas have. Each takes itself for the only one."""
+        return name not in self._owners or self._weights[name].shard().primary
 
     def values(self) -> Values:
         """A copy of everything that `shards` leaves out."""
@@ -110,7 +126,7 @@ class OptimizerState:
         self._optimizer.state.clear()
         for (name, key), (shape, dtype) in saved.items():
             if name in self._handles:
-                self._optimizer.state[self._handles[name]][key] = self._blank(self._weights[name], tuple(shape), dtype)
+                self._optimizer.state[self._handles[name]][key] = self._blank(name, tuple(shape), dtype)
 
     def load_values(self, values: Values, device: torch.device) -> None:
         """The last step of restoring: put the tensors back in their containers, beside everything else."""
@@ -130,9 +146,9 @@ class OptimizerState:
 
         names = {handle: name for name, handle in self._handles.items()}
         for group in optimizer.param_groups:
-            if group["params"] and group["params"][0] in names:
-                first_name = names[group["params"][0]]
-                group.update(_unpickle_entries(values.get(("group", first_name), {}), device))
+            held = [names[handle] for handle in group["params"] if handle in names]
+            if held:
+                group.update(_unpickle_entries(values.get(("group", held[0]), {}), device))
         vars(optimizer).update(_unpickle_entries(values["optimizer", "attributes"], device))
 
     def _take_apart(self, handle: Tensor) -> tuple[dict[Any, bytes], dict[str, Tensor]]:
@@ -177,15 +193,22 @@ class OptimizerState:
             logger.warning("%s", difference)
             self.differences.append(difference)
 
-    def _blank(self, weight: Weight, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _blank(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A tensor for saved state to be read into, placed where the optimizer itself would have put it."""
+        weight = self._weights[name]
         if shape and shape == weight.shape:
-            return weight.memory.allocate(weight.store.value.shape, dtype)
+            return weight.memory.allocate(self._handles[name].shape, dtype)
         # Step counts stay on the CPU unless the optimizer's kernel reads them.
         kernel_reads = any(group.get("fused") or group.get("capturable") for group in self._optimizer.param_groups)
         if shape or kernel_reads:
             return torch.zeros(shape, dtype=dtype, device=weight.memory.device)
         return torch.zeros((), dtype=dtype, device="cpu")
+
+
+def _held_alone(state: Tensor, weight: Weight) -> LocalShard:
+    """An owner's state is whole, and no other rank has a part of it: it lies on a mesh of one rank."""
+    whole = Weight(weight.name, tuple(state.shape), ShardingSpec.split(Mesh((1,))), False, Store(state), weight.memory)
+    return whole.view_of(state)
 
 
 def _is_small_state(value: Any) -> bool:

@@ -82,7 +82,8 @@ class PlanBuilder:
     @functools.cached_property
     def _graph(self) -> Graph:
         """What the model's own forward computes. Eager plans are priced on it."""
-        return graph_of(self._model, self._inputs.inventory, self._setup, self._inputs.batch, with_metrics=False)
+        inputs = self._inputs
+        return graph_of(self._model, inputs.inventory, self._setup, inputs.batch, with_metrics=not inputs.trains)
 
     @functools.cached_property
     def _fused_graph(self) -> Graph:
@@ -171,6 +172,7 @@ class PlanBuilder:
             cluster=inputs.cluster.name,
             peak_flops=setup.mesh.size * inputs.pricing().flops_per_s / inputs.cluster.efficiency,
             budget_bytes=inputs.budget_bytes,
+            optimizer=inputs.optimizer,
             estimate=solved.estimate if solved else None,
         )
 

@@ -13,6 +13,7 @@ from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
 from colo.pipeline.timetable import Timetable
 from colo.planner import Cluster, Pricing
+from colo.planner.cost.optimizer import OptimizerNeeds
 from colo.planner.graph import Sizes
 from colo.planner.layouts import WeightLayout
 from colo.planner.plan_file import Decisions
@@ -32,7 +33,13 @@ class PlanInputs:
     batch: Any  # an example of a global batch, or None
     cluster: Cluster
     optimizer_tensors: int  # of state, for each weight
-    whole_weights: bool  # whether the optimizer looks at all of a weight, which `auto` then must not split
+    optimizer: OptimizerNeeds
+    whole_weights: bool  # whether the optimizer must see all weights at once, which `auto` then must not split
+
+    @property
+    def trains(self) -> bool:
+        """False for an engine that only evaluates."""
+        return any(entry.trainable for entry in self.inventory.weights.values())
 
     @property
     def budget_bytes(self) -> float:
@@ -57,6 +64,8 @@ class PlanInputs:
             optimizer_tensors=self.optimizer_tensors,
             bucket_bytes=2**20 * setup.parallel.bucket_mb,
             offloaded=offloaded,
+            forward_only=not self.trains,
+            optimizer=self.optimizer,
         )
 
     def layouts_under(self, parallel: Parallel) -> dict[str, WeightLayout]:

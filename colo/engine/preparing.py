@@ -15,16 +15,20 @@ from colo.comm.mesh import world_size
 from colo.comm.peers import Peers
 from colo.engine.engine import Engine
 from colo.engine.planning import plan_for
+from colo.engine.trained_weights import fit_optimizer, settle_weights
 from colo.engine.programs import Programs
 from colo.engine.setup import Setup
-from colo.engine.starting_weights import weight_reader
+from colo.engine.starting_weights import starting_values
 from colo.errors import ColoError
 from colo.parallel import FSDP, blocks
 from colo.parallel.fsdp import FullyShardedModel
 from colo.parallel.lowering.emit import Runtime
 from colo.parallel.managed import ManagedModel
 from colo.parallel.recomputation import recompute
-from colo.parallel.weights.inventory import Inventory
+from colo.parallel.updates.muon import MuonUpdater
+from colo.parallel.updates.whole_weights import WholeWeightUpdater
+from colo.parallel.weights.weight import Weight
+from colo.precision.average import WeightAverage
 from colo.pipeline import host_values, transport
 from colo.planner.plan import Plan
 from colo.precision.stores import Memory
@@ -36,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 def prepare(
     model: nn.Module,
-    optimizer: OptimizerFactory,
+    optimizer: OptimizerFactory | None,
     setup: Setup | None = None,
     *,
     example_batch: Any = None,
@@ -49,28 +53,31 @@ def prepare(
     ``optimizer`` is called with the final trainable parameters as ``(name, tensor)`` pairs. ``settings`` are fields of
     `Setup`. The planner and pipelines need ``example_batch``, a global batch of the largest size. For a model on the
     meta device, ``weights(name)`` gives each whole tensor.
+
+    With no ``optimizer`` the engine only evaluates: the model is frozen, and put in evaluation mode.
     """
     device = join_ranks(settings.get("device", setup.device if setup else "auto"))
     setup = _complete_setup(setup, settings, has_example=example_batch is not None)
 
-    # 1. Settle which weights there are, and plan. One rank plans for all, since the solver has a time limit.
-    if setup.reparam:
-        setup.reparam.apply(model, seed=setup.seed)
-    inventory = Inventory(model)
+    # 1. Settle which weights there are and which train, and plan. One rank plans, since the solver has a time limit.
+    inventory = settle_weights(model, setup, trains=optimizer is not None)
+    if optimizer is not None:
+        optimizer = fit_optimizer(optimizer, model, inventory)
     if plan is None:
         plan = Peers().on_first(
             lambda: plan_for(model, inventory, optimizer, setup, example_batch), keep_error_class=True
         )
 
     # 2. Replace each weight by this rank's shard of it, in the precision's dtype.
-    read = weight_reader(model, inventory, weights, setup.seed, device)
+    values = starting_values(model, inventory, weights, setup.seed, device)
     memory = setup.offload.open(device) if setup.offload else Memory(device)
     sharded: ManagedModel | FullyShardedModel
     if isinstance(setup.parallel, FSDP) and setup.mesh.size > 1:
-        sharded = FullyShardedModel(model, inventory, plan, read, setup.precision, device)
+        sharded = FullyShardedModel(model, inventory, plan, values.share, setup.precision, device)
     else:
         bucket_mb = setup.parallel.bucket_mb
-        sharded = ManagedModel(model, inventory, plan, read, setup.precision, memory, device, bucket_mb)
+        sharded = ManagedModel(model, inventory, plan, values.share, setup.precision, memory, device, bucket_mb)
+    values.note_origins(sharded.weights)
 
     # 3. Decide what runs: the plan's lowered graphs, or the model's own forward.
     programs = None
@@ -83,7 +90,9 @@ def prepare(
 
     # 4. Build the optimizer last, on the final shards.
     trained = [weight for weight in sharded.weights.values() if weight.trainable]
-    updater = Updater(trained, optimizer, memory, plan.elementwise)
+    updater = _make_updater(trained, optimizer, memory, plan, device)
+    if setup.ema and optimizer is not None:
+        updater.average = WeightAverage(trained, setup.ema, memory)
     if setup.pipeline and device.type != "cpu":
         transport.connect(setup.mesh, device)
     if setup.precision.is_emulated(device.type):
@@ -102,6 +111,16 @@ def _complete_setup(setup: Setup | None, settings: dict[str, Any], has_example: 
             f"Start {setup.mesh.size} with torchrun, or use mesh={world_size()}."
         )
     return setup
+
+
+def _make_updater(
+    trained: list[Weight], optimizer: OptimizerFactory | None, memory: Memory, plan: Plan, device: torch.device
+) -> Updater:
+    if optimizer is not None and plan.optimizer.matrix_flops:
+        return MuonUpdater(trained, optimizer, memory, plan, device)
+    if optimizer is not None and plan.optimizer.needs_whole_weights:
+        return WholeWeightUpdater(trained, optimizer, memory, plan, device)
+    return Updater(trained, optimizer, memory, plan.optimizer.takes_a_few_weights)
 
 
 def _transform_blocks(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from colo.errors import ColoError
+from colo.optim.patterns import as_patterns
 from colo.parallel import DDP, FSDP, Auto, DiskOffload, HostOffload, TensorParallel, Zero
 from colo.parallel.strategies import Parallel
 from colo.pipeline import GPipe, Interleaved, OneFOneB, ZeroBubble
@@ -34,7 +35,8 @@ class Setup:
 
     ``targets`` says how many targets the model's mean loss counts in each row: ``"rows"`` (one each), ``"labels"``,
     ``"next_token"`` (labels but the first), or a function of the batch. ``metrics(output, batch)`` gives sums for
-    evaluation to add up. ``batch_dims`` declares the batch dimension of values where it is not clear.
+    evaluation to add up. ``batch_dims`` declares the batch dimension of values where it is not clear. ``freeze`` has
+    patterns for the weights that do not train, and ``ema`` is the decay of an average of those that do.
     """
 
     mesh: Mesh = field(default_factory=lambda: Mesh((1,)))
@@ -53,7 +55,7 @@ class Setup:
     targets: CountTargets | str | None = None
     metrics: Metrics | None = None
     batch_dims: Mapping[str, int | None] | None = None
-    freeze: Sequence[str] = ()
+    freeze: Sequence[str] | str | None = ()
     ema: float | None = None
 
     def __post_init__(self) -> None:
@@ -66,6 +68,8 @@ class Setup:
             if name not in kinds:
                 raise ColoError(f"{group}={name} is not known. Use one of: {', '.join(kinds)}.")
             object.__setattr__(self, group, kinds[name]())
+        freeze = () if self.freeze is None else as_patterns("train.freeze", self.freeze)
+        object.__setattr__(self, "freeze", freeze)
 
         self._check_values()
         if self.pipeline:
@@ -94,6 +98,8 @@ class Setup:
             raise ColoError(f"train.micro_batches={self.micro_batches} must be 1 or more, or null to have it chosen.")
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise ColoError(f"train.clip_norm={self.clip_norm} must be more than 0, or null for no clipping.")
+        if self.ema is not None and not (isinstance(self.ema, float) and 0 < self.ema < 1):
+            raise ColoError(f"train.ema={self.ema} must be a decay between 0 and 1, such as 0.999, or null for none.")
         if isinstance(self.targets, str) and self.targets not in TARGET_RULES:
             raise ColoError(
                 f"targets={self.targets!r} is not known. Use a function or one of: {', '.join(TARGET_RULES)}."

@@ -4,18 +4,19 @@ The optimizer cannot be made earlier, because the tensors that it updates are a 
 the model has been split.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from colo.errors import ColoError
-from colo.optim.arguments import require_number
+from colo.optim.arguments import as_betas, require_number
+from colo.optim.groups import GroupedFactory
 
 
 @dataclass(frozen=True)
-class AdamW:
+class AdamW(GroupedFactory):
     """Makes a fused `torch.optim.AdamW`. `decay_vectors=False` spares biases and normalisation weights."""
 
     lr: float = 1e-3
@@ -23,20 +24,18 @@ class AdamW:
     eps: float = 1e-8
     weight_decay: float = 0.01
     decay_vectors: bool = True
+    groups: Sequence[Mapping[str, Any]] = ()
 
     def __post_init__(self) -> None:
         require_number("optim.lr", self.lr)
         require_number("optim.eps", self.eps)
         require_number("optim.weight_decay", self.weight_decay)
-        betas = tuple(self.betas) if isinstance(self.betas, Iterable) else ()
-        if len(betas) != 2 or not all(map(_is_beta, betas)):
-            raise ColoError(f"optim.betas={self.betas} must be two numbers from 0 to below 1, such as [0.9,0.99].")
-        # A config gives a list, and torch refuses a beta that is an int.
-        object.__setattr__(self, "betas", (float(betas[0]), float(betas[1])))
+        object.__setattr__(self, "betas", as_betas(self.betas))
+        self._check_groups()
 
-    def __call__(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> torch.optim.Optimizer:
+    def _make(self, param_groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(
-            _parameter_groups(parameters, self.decay_vectors),
+            param_groups,
             lr=self.lr,
             betas=(self.betas[0], self.betas[1]),
             eps=self.eps,
@@ -46,7 +45,7 @@ class AdamW:
 
 
 @dataclass(frozen=True)
-class SGD:
+class SGD(GroupedFactory):
     """Makes a fused `torch.optim.SGD`. `decay_vectors=False` spares biases and normalisation weights."""
 
     lr: float = 0.1
@@ -54,6 +53,7 @@ class SGD:
     nesterov: bool = False
     weight_decay: float = 0.0
     decay_vectors: bool = True
+    groups: Sequence[Mapping[str, Any]] = ()
 
     def __post_init__(self) -> None:
         require_number("optim.lr", self.lr)
@@ -61,10 +61,11 @@ class SGD:
         require_number("optim.weight_decay", self.weight_decay)
         if self.nesterov and not self.momentum:
             raise ColoError("optim.nesterov=true needs momentum, and optim.momentum is 0. Add optim.momentum=0.9.")
+        self._check_groups()
 
-    def __call__(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> torch.optim.Optimizer:
+    def _make(self, param_groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         optimizer = torch.optim.SGD(
-            _parameter_groups(parameters, self.decay_vectors),
+            param_groups,
             lr=self.lr,
             momentum=self.momentum,
             nesterov=self.nesterov,
@@ -74,10 +75,6 @@ class SGD:
         if self.momentum:
             optimizer.register_step_pre_hook(_create_momentum_buffers)
         return optimizer
-
-
-def _is_beta(value: object) -> bool:
-    return isinstance(value, int | float) and 0 <= value < 1
 
 
 def _create_momentum_buffers(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -90,13 +87,3 @@ def _create_momentum_buffers(optimizer: torch.optim.Optimizer, args: Any, kwargs
         for weight in group["params"]:
             if weight.grad is not None and optimizer.state[weight].get("momentum_buffer") is None:
                 optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-
-
-def _parameter_groups(parameters: Iterable[tuple[str, torch.Tensor]], decay_vectors: bool) -> list[dict[str, Any]]:
-    """One group, or one for the matrices and one without weight decay for the rest."""
-    weights = [weight for _, weight in parameters]
-    if decay_vectors:
-        return [{"params": weights}]
-    matrices = [weight for weight in weights if weight.ndim >= 2]
-    vectors = [weight for weight in weights if weight.ndim < 2]
-    return [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]

@@ -2,7 +2,8 @@
 
 Start with `strategies` for what a user chooses between, and then `managed`, which runs every strategy but `fsdp`.
 `weights` has its parts: fetching, prefetching and the reduction of gradients. `lowering` turns a plan's graph into code
-for this rank. `blocks` and `recomputation` change how a block of an eager model runs.
+for this rank. `blocks` and `recomputation` change how a block of an eager model runs. `updates` serves the
+optimizers that need whole matrices.
 """
 
 from colo.parallel.strategies import DDP, FSDP, Auto, TensorParallel, Zero

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from colo.pipeline.timetable import Timetable
+from colo.planner.cost.optimizer import OptimizerNeeds
 from colo.planner.cost.pricing import Pricing
 from colo.planner.entry import Entry
 from colo.planner.estimate import Estimate
@@ -55,7 +56,7 @@ class PlanData:
 
     # What the model and the optimizer allow.
     whole_batch: bool = False  # every rank runs the model's own forward on all rows
-    elementwise: bool = True  # whether the optimizer can update a few weights at a time
+    optimizer: OptimizerNeeds = field(default_factory=OptimizerNeeds)
 
     @property
     def positions(self) -> int:

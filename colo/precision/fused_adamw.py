@@ -42,9 +42,9 @@ def kernel_works(device: torch.device) -> bool:
     return not Group.world().maximum(torch.tensor(failed))
 
 
-def is_plain_adamw(optimizer: optim.Optimizer) -> bool:
+def is_plain_adamw(optimizer: optim.Optimizer, kinds: tuple[type, ...] = (optim.AdamW, optim.Adam)) -> bool:
     """Whether the kernel does all that ``optimizer.step()`` would. Asked at each step, since groups can change."""
-    if type(optimizer) not in (optim.AdamW, optim.Adam) or compat.has_step_hooks(optimizer):
+    if type(optimizer) not in kinds or compat.has_step_hooks(optimizer):
         return False
     for group in optimizer.param_groups:
         couples_decay = group["weight_decay"] and not group["decoupled_weight_decay"]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, optim
@@ -16,6 +16,7 @@ from torch import Tensor, optim
 from colo import compat
 from colo.errors import ColoError
 from colo.precision import fused_adamw
+from colo.precision.average import WeightAverage
 from colo.precision.stores import Memory, Store
 
 OptimizerFactory: TypeAlias = Callable[[list[tuple[str, Tensor]]], optim.Optimizer]
@@ -40,16 +41,24 @@ class Trained(Protocol):
 class Updater:
     """Owns the optimizer, and applies the weights' gradients with it."""
 
+    _ADAMW_KINDS: tuple[type, ...] = (optim.AdamW, optim.Adam)  # the classes whose step the GPU kernel can stand in for
+
     def __init__(
-        self, weights: Sequence[Trained], factory: OptimizerFactory, memory: Memory, elementwise: bool = True
+        self, weights: Sequence[Trained], factory: OptimizerFactory | None, memory: Memory, elementwise: bool = True
     ) -> None:
-        """Unless the optimizer is ``elementwise``, it gets all weights in one call, where they are on the device."""
+        """Unless the optimizer is ``elementwise``, it gets all weights in one call. With no factory, there is none."""
         self._weights = weights
         self._memory = memory
-        self._in_one_call = not elementwise and not memory.offloaded
-        self.handles = {weight.name: _idle_data(weight.store).requires_grad_() for weight in weights}
-        self.optimizer = _make_optimizer(factory, self.handles, memory.device)
-        self._has_kernel = memory.device.type == "cuda" and fused_adamw.kernel_works(memory.device)
+        self._in_one_call = not elementwise
+        self.handles = {weight.name: self._idle_data(weight).requires_grad_() for weight in weights}
+        # By weight name, the rank that keeps a sharded weight's optimizer state whole. See `WholeWeightUpdater`.
+        self.owners: dict[str, int] = {}
+        self.average: WeightAverage | None = None
+        self.optimizer: Any = None  # a `torch.optim.Optimizer`, unless the engine only evaluates
+        self._has_kernel = False
+        if factory is not None:
+            self.optimizer = self._make_optimizer(factory)
+            self._has_kernel = memory.device.type == "cuda" and fused_adamw.kernel_works(memory.device)
 
     def squared_norm(self, weights: Sequence[Trained]) -> Tensor | None:
         """The sum of the squares of these weights' gradients, in float64. None if they have no gradients."""
@@ -73,12 +82,19 @@ class Updater:
         weights = [weight for weight in self._weights if weight.grad is not None]
         if divisor is not None:
             divisor = divisor.to(self._memory.device, torch.float32)
-        if self._has_kernel and fused_adamw.is_plain_adamw(self.optimizer):
+        if self.average:
+            self.average.before_update()
+        self._step(weights, divisor, skip)
+        for weight in weights:
+            weight.grad = None
+        if self.average:
+            self.average.advance(skip)
+
+    def _step(self, weights: Sequence[Trained], divisor: Tensor | None, skip: Tensor) -> None:
+        if self._has_kernel and fused_adamw.is_plain_adamw(self.optimizer, self._ADAMW_KINDS):
             self._step_by_kernel(weights, divisor, skip)
         else:
             self._step_by_optimizer(weights, divisor, skip)
-        for weight in weights:
-            weight.grad = None
 
     def _step_by_kernel(self, weights: Sequence[Trained], divisor: Tensor | None, skip: Tensor) -> None:
         gradients = {}
@@ -158,7 +174,7 @@ class Updater:
         assert weight.grad is not None
         handle = self.handles[weight.name]
         handle.grad = None
-        handle.data = _idle_data(weight.store)
+        handle.data = self._idle_data(weight)
         if self._memory.offloaded:
             self._memory.release(*weight.store.tensors, weight.grad, *self._offload_state(handle))
         weight.grad = None
@@ -175,28 +191,26 @@ class Updater:
             offloaded.append(state[key])
         return offloaded
 
+    def _idle_data(self, weight: Trained) -> Tensor:
+        """What a weight's handle holds between updates."""
+        value = weight.store.value
+        if weight.store.in_place:
+            return value.detach()
+        return value.new_zeros((), dtype=torch.float32).expand(value.shape)
 
-def _idle_data(store: Store) -> Tensor:
-    """What a weight's handle holds between updates."""
-    value = store.value
-    if store.in_place:
-        return value.detach()
-    return value.new_zeros((), dtype=torch.float32).expand(value.shape)
-
-
-def _make_optimizer(factory: OptimizerFactory, handles: dict[str, Tensor], device: torch.device) -> optim.Optimizer:
-    named = list(handles.items())
-    if not named:
-        # A pipeline stage may have nothing to train, and torch refuses an empty optimizer.
-        named = [("", torch.zeros(1, device=device, requires_grad=True))]
-    given = {id(tensor) for _, tensor in named}
-    optimizer = factory(named)
-    for group in optimizer.param_groups:
-        if any(id(tensor) not in given for tensor in group["params"]):
-            raise ColoError(
-                "The optimizer factory must use the (name, tensor) pairs that it is given, not the model's own."
-            )
-    return optimizer
+    def _make_optimizer(self, factory: OptimizerFactory) -> optim.Optimizer:
+        named = list(self.handles.items())
+        if not named:
+            # A pipeline stage may have nothing to train, and torch refuses an empty optimizer.
+            named = [("", torch.zeros(1, device=self._memory.device, requires_grad=True))]
+        given = {id(tensor) for _, tensor in named}
+        optimizer = factory(named)
+        for group in optimizer.param_groups:
+            if any(id(tensor) not in given for tensor in group["params"]):
+                raise ColoError(
+                    "The optimizer factory must use the (name, tensor) pairs that it is given, not the model's own."
+                )
+        return optimizer
 
 
 def _is_stateless(optimizer: optim.Optimizer) -> bool:

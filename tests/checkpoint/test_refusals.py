@@ -95,8 +95,8 @@ def test_a_damaged_later_checkpoint_does_not_push_out_a_whole_one(job):
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(job):
     path = job.run_dir / "checkpoints" / "step-000006" / "checkpoint.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(ColoError, match=r"format_version 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(ColoError, match=r"format_version 3.*Upgrade"):
         get_ready(job)
 
 

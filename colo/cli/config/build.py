@@ -16,6 +16,7 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
 from colo.cli.config.loader import REFUSAL, fingerprint, plain_errors, unresolved
+from colo.cli.config.optimizer_class import check_optimizer_class, factory_for, optimizer_class
 from colo.cli.config.overrides import escaped
 from colo.cli.config.schema import ConfigKey, Schema, locate, missing_key
 from colo.engine.setup import Setup
@@ -135,6 +136,8 @@ def _validate_section(name: str, values: Any) -> dict[str, Any] | None:
         key = f"{name}.{next(iter(values))}"
         raise ColoError(f"{key} is set, but {name}=none takes no keys. Choose another {name}=..., or drop {key}.")
 
+    if name == "optim" and (kind := optimizer_class(values)):
+        return check_optimizer_class(kind, values)
     schema = Schema.of(locate(values["_target_"], name))
     if name == "train":
         setup_keys = Schema.of(Setup).keys
@@ -153,6 +156,9 @@ def _component(section: str, values: dict[str, Any] | None) -> Any:
         if not is_model_source:
             # A user's own module is constructed later, nested ones included, on every rank and under the seed.
             return Custom(functools.partial(_construct, values))
+    if section == "optim" and (kind := optimizer_class(values)):
+        arguments = {key: value for key, value in values.items() if key != "_target_"}
+        return factory_for(kind, _construct(arguments))
     return _construct(values)
 
 

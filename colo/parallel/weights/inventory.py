@@ -52,6 +52,16 @@ class Inventory:
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for name, entry in self.weights.items() if entry.trainable}
 
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """Each weight's names, its own first. A tie gives it several, as it does each part of a tied derived weight."""
+        others = defaultdict(list)
+        for alias, name in self.aliases.items():
+            others[name].append(alias)
+            if name in self.derived:
+                for part in self.derived[name].parts:
+                    others[f"{name}.{part}"].append(f"{alias}.{part}")
+        return {name: (name, *others[name]) for name in self.weights}
+
     def _add_weight(self, model: nn.Module, tensor: Tensor, paths: tuple[str, ...]) -> None:
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ColoError(f"{paths[0]} is {tensor.dtype}, and colo trains fp32 weights. Call model.float() first.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ from colo.precision.stores import Memory, Store
 from colo.tensor import LocalShard, ShardingSpec
 
 ReadShare = Callable[[str, ShardingSpec], Tensor]  # this rank's shard of a weight's starting value, in fp32
+
+
+class WeightOrigin(NamedTuple):
+    """This rank's terms of two digests of a frozen weight that was read from the model's files. See `digest`."""
+
+    in_files: int
+    as_stored: int  # which differs where only 16 bits are kept
 
 
 @dataclass(eq=False)
@@ -27,6 +34,8 @@ class Weight:
     store: Store  # `store.value` is the shard that operators read, perhaps in 16 bits
     memory: Memory  # where the store lies: on the device, on the host or on disk
     grad: Tensor | None = None  # shaped like the shard. None if no rank used the weight, so that the update skips it
+    average: Tensor | None = None  # of a trained weight under `ema`: in fp32, and shaped like the shard
+    origin: WeightOrigin | None = None  # None unless a checkpoint may leave the weight out
 
     def read(self) -> Tensor:
         """The shard's master value, in fp32."""
@@ -48,7 +57,7 @@ class Weight:
         for tensor in tensors:
             if tensor.untyped_storage().resizable():
                 tensor.untyped_storage().resize_(0)
-        self.grad = None
+        self.grad = self.average = None
         del self.store
 
     def shard(self) -> LocalShard:
@@ -56,7 +65,7 @@ class Weight:
         return LocalShard(self.shape, torch.float32, self.spec, self.read, self.write)
 
     def view_of(self, state: Tensor) -> LocalShard:
-        """The shard of some optimizer state that is laid out like this weight."""
+        """The shard of the average, or of some optimizer state that is laid out like this weight."""
         like = Weight(self.name, self.shape, self.spec, False, Store(state), self.memory)
         return LocalShard(self.shape, state.dtype, self.spec, like.read, like.write)
 

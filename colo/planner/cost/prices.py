@@ -66,9 +66,11 @@ class PricedWeight(Cost):
     # The stored shard's state.
     weight_bytes: float
     gradient_bytes: float
-    optimizer_bytes: float
+    optimizer_bytes: float  # with the average of the weight, if there is one
+    owned_bytes: float  # optimizer state beyond that, on the rank that keeps all of this weight's
     # What exists for a part of a step.
     kept_bytes: float  # the gathered weight, from its first use in a step to its last
     unreduced_bytes: float  # its gradient, between micro-batches
     gathered_bytes: float  # the gathered weight and the prefetched bucket, only while it is in use
     reducing_bytes: float  # the collective's buffers, only while its gradient is reduced
+    updating_bytes: float  # whole copies on the rank that owns it, only while it is updated

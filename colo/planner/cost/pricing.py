@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 import torch
 
 from colo.planner.cost.cluster import Cluster
+from colo.planner.cost.optimizer import OptimizerNeeds
 from colo.planner.cost.prices import Footprint, PricedStrategy, PricedWeight, Resharding, Transfer
 from colo.planner.entry import Entry
 from colo.planner.graph import Operator, Sizes, Value
 from colo.planner.handlers import Site, Strategy, handler_for
 from colo.planner.layouts import WeightLayout
 from colo.precision import FP32, Precision
-from colo.tensor import Conversion, Mesh, ShardingSpec
+from colo.tensor import Conversion, Mesh, Shard, ShardingSpec
 from colo.tensor.moves import Move
 from colo.tensor.spec import Layout, gradient_layout, value_layout
 
@@ -39,6 +40,8 @@ _CALLS_PER_PACKING = 10
 _UPDATE_BYTES = 20
 _UPDATE_BYTES_PER_STATE = 8
 _UPDATE_BYTES_TO_JOIN = 24  # only a CPU needs more passes, to join and split the halves of a 16-bit weight
+# Of a weight on its owner: itself and its gradient, what is sent and received, and the optimizer's own temporary.
+_WHOLE_COPIES = 5
 
 
 @dataclass
@@ -53,6 +56,7 @@ class Pricing:
     optimizer_tensors: int = 2  # of state, for each weight
     bucket_bytes: float = BUCKET_MB * 2**20
     offloaded: bool = False  # whether weights, gradients and optimizer state are stored off the device
+    optimizer: OptimizerNeeds = field(default_factory=OptimizerNeeds)  # beyond `optimizer_tensors`
 
     def __post_init__(self) -> None:
         cluster = self.cluster
@@ -206,15 +210,18 @@ class Pricing:
             gradient = stored
             unreduced = used if layout.kept else stored
 
+        state_tensors = self.optimizer.state_tensors(entry.name, self.optimizer_tensors)
         priced = PricedWeight(
             layout=layout,
             weight_bytes=resident * stored_itemsize,
             gradient_bytes=gradient * _FP32_BYTES,
-            optimizer_bytes=gradient * _FP32_BYTES * self.optimizer_tensors,
+            optimizer_bytes=gradient * _FP32_BYTES * state_tensors,
+            owned_bytes=0,
             kept_bytes=used * itemsize if layout.kept else 0,
             unreduced_bytes=unreduced * _FP32_BYTES,
             gathered_bytes=self._gathered_bytes(layout, used, itemsize),
             reducing_bytes=self._reducing_bytes(layout, stored, used) if trains else 0,
+            updating_bytes=0,
         )
 
         all_gathers, reduce_scatters, all_reduces = self._weight_collectives(layout, stored, itemsize, trains)
@@ -232,9 +239,49 @@ class Pricing:
         elif layout.kept:  # gathered and reduced once a step
             priced.step_transfers = all_reduces + all_gathers + reduce_scatters
             step_packings = 2
-        update_s = self._update_seconds(stored, itemsize) if trains else 0.0
+        update_s = 0.0
+        if trains:
+            update_s = self._update_seconds(stored, itemsize, state_tensors)
+            if entry.name in self.optimizer.matrix_flops:
+                update_s += self._add_orthogonalization(priced, entry, stored)
+            elif self.optimizer.needs_whole_weights:
+                self._add_whole_update(priced, entry, stored)
         priced.step_s = update_s + sum(each.seconds for each in priced.step_transfers) + packing_s * step_packings
         return priced
+
+    def _add_orthogonalization(self, priced: PricedWeight, entry: Entry, stored: int) -> float:
+        """Adds the memory and messages of Muon's owners. Returns the seconds of a rank's share of their products."""
+        priced.updating_bytes = self.optimizer.orthogonalizing_bytes(self.mesh.size)
+        for axis in self.mesh.active_axes:
+            if isinstance(priced.layout.stored[axis], Shard):
+                moves = [Move.ALL_TO_ALL, Move.ALL_TO_ALL]  # to the owner and back
+            else:
+                moves = [Move.ALL_REDUCE]
+            priced.step_transfers += [self._after_backward(move, axis, stored * _HALF_BYTES) for move in moves]
+        tflops = max(self.cluster.tflops_bf16, self.cluster.tflops_fp32)
+        return self.optimizer.matrix_flops[entry.name] / self.mesh.size / (1e12 * self.cluster.efficiency * tflops)
+
+    def _add_whole_update(self, priced: PricedWeight, entry: Entry, stored: int) -> None:
+        """Adds the memory and messages of an optimizer that is given whole weights, all in one call."""
+        is_sharded = stored < entry.numel
+        if is_sharded:
+            priced.updating_bytes = entry.numel * _FP32_BYTES * _WHOLE_COPIES
+            for axis in ShardingSpec(self.mesh, priced.layout.stored).split_axes:
+                # The gradient and the weight go to the owner, and the weight comes back.
+                priced.step_transfers += 3 * [self._after_backward(Move.ALL_TO_ALL, axis, stored * _FP32_BYTES)]
+        if self.offloaded:
+            return
+        if is_sharded or (entry.matrix and self.precision.dtype is not torch.float32):
+            priced.gradient_bytes += stored * _FP32_BYTES  # the fp32 copy that the optimizer changes
+        if is_sharded:
+            # Owners are balanced, so none has more than its share and one more weight.
+            priced.owned_bytes = entry.numel * _FP32_BYTES * self.optimizer_tensors
+
+    def _after_backward(self, move: Move, axis: int, size: float) -> Transfer:
+        """As `_bucketed`, for a collective of the update, which no compute overlaps."""
+        bucket = max(size, self.bucket_bytes)
+        seconds = self._links[axis].seconds(move, bucket, self.mesh.shape[axis]) * size / bucket
+        return Transfer(move, axis, size, seconds, backward=True)
 
     def _weight_collectives(
         self, layout: WeightLayout, stored: int, itemsize: int, trains: bool
@@ -256,12 +303,11 @@ class Pricing:
 
     def _bucketed(self, move: Move, axis: int, size: float, backward: bool) -> Transfer:
         """A weight's collective. It pays its share of a bucket's time, less what overlaps compute."""
-        bucket = max(size, self.bucket_bytes)
-        seconds = self._links[axis].seconds(move, bucket, self.mesh.shape[axis]) * size / bucket
+        seconds = self._after_backward(move, axis, size).seconds
         return Transfer(move, axis, size, seconds * (1 - self.cluster.overlap), backward)
 
-    def _update_seconds(self, stored: int, itemsize: int) -> float:
-        bytes_per_element = _UPDATE_BYTES + _UPDATE_BYTES_PER_STATE * self.optimizer_tensors
+    def _update_seconds(self, stored: int, itemsize: int, state_tensors: int) -> float:
+        bytes_per_element = _UPDATE_BYTES + _UPDATE_BYTES_PER_STATE * state_tensors
         if itemsize == _HALF_BYTES and self._on_cpu:
             bytes_per_element += _UPDATE_BYTES_TO_JOIN
         return stored * bytes_per_element / self._bytes_per_s

@@ -211,8 +211,8 @@ def _backward_bytes(option: PricedStrategy) -> float:
 
 
 def _gathered_bytes(option: PricedWeight) -> float:
-    return option.gathered_bytes
+    return option.gathered_bytes + option.owned_bytes
 
 
 def _reducing_bytes(option: PricedWeight) -> float:
-    return option.reducing_bytes
+    return max(option.reducing_bytes, option.updating_bytes) + option.owned_bytes
