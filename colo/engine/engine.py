@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import logging
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,17 @@ from torch import Tensor, nn
 from colo.comm import pool
 from colo.comm.collectives import Group
 from colo.comm.mesh import world_rank, world_size
+from colo.engine.generation import Generation, trained_length
 from colo.engine.optimizer_state import OptimizerState
 from colo.engine.passes import Passes, Purpose
+from colo.engine.prediction import Prediction
 from colo.engine.programs import Programs
 from colo.engine.rehearsal import Rehearsal
 from colo.engine.remedies import remedy
+from colo.engine.results import EvalResult, ResultNames, StepResult, evaluation_result
 from colo.engine.setup import Setup
 from colo.engine.state import State
+from colo.engine.token_choice import Sampling
 from colo.engine.tracing import objective_of
 from colo.errors import ColoError
 from colo.parallel.weights.inventory import Inventory, install
@@ -33,25 +38,6 @@ from colo.tensor import LocalShard
 from colo.tensor.seeds import derive
 
 logger = logging.getLogger(__name__)
-
-
-class StepResult(NamedTuple):
-    """What one training step measured. The tensors are scalars on the device, equal on all ranks.
-
-    Reading one waits for a GPU, so a loop should read them only when it logs.
-    """
-
-    loss: Tensor
-    grad_norm: Tensor  # before clipping
-    targets: int
-
-
-class EvalResult(NamedTuple):
-    """What one batch measured in evaluation mode."""
-
-    loss: float  # the mean over targets
-    targets: int
-    metrics: dict[str, float]  # sums
 
 
 class EngineInternals(NamedTuple):
@@ -101,7 +87,9 @@ class Engine:
         self._updater = updater
         self._objective = objective_of(model, setup)
         self._shared_values = batches.SharedValues(setup.batch_dims)
-        self._passes = Passes(self._objective, plan, sharded, programs, device, self.loss_scale)
+        self._passes = Passes(self._objective, plan, sharded, programs, device, self.loss_scale, setup.compile)
+        self._result_names = ResultNames(programs)
+        self._trained_length = trained_length(example_batch, plan)
         self._state = State(model, inventory, plan, sharded.weights, device)
         is_whole = plan.positions == 1 and not any(weight.spec.split_axes for weight in sharded.weights.values())
         self._optimizer_state = OptimizerState(updater, sharded.weights, is_whole=is_whole)
@@ -126,15 +114,19 @@ class Engine:
         self._require_optimizer()
         for weight in self._sharded.weights.values():
             weight.grad = None
+        self._sharded.take_changes()
         with pool.in_use():
             totals, targets = self._run(batch, training=True)
             own_square = self._updater.squared_norm(self._weights_in_norm)
+        names = self._result_names.beside_loss(totals) if targets else []
         # The step's only collective besides those of the passes.
-        loss, square = self._passes.sum_over_ranks([totals.get("loss"), own_square])
+        sums = self._passes.sum_over_ranks([totals.get("loss"), own_square, *map(totals.get, names)])
+        loss, square = sums[:2]
+        metrics = dict(zip(names, sums[2:].float(), strict=True)) if names else {}
         norm = square.sqrt()
         if self.loss_scale:
             norm = norm / self.loss_scale.value
-        self._pending = StepResult(loss.float(), norm.float(), targets)
+        self._pending = StepResult(loss.float(), norm.float(), targets, metrics)
         return self._pending
 
     def update(self) -> None:
@@ -159,27 +151,45 @@ class Engine:
 
     def evaluate(self, batch: Any) -> EvalResult:
         """The loss and metrics in evaluation mode. Each row counts once, however few there are."""
-        modes = {module: module.training for module in self.model.modules()}
-        self._state.agree_on_buffers()
-        self.model.eval()
-        try:
-            with pool.in_use(), torch.inference_mode(False):
-                totals, targets = self._run(batch, training=False)
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-
-        # Under a pipeline only the last stage has results, and the other ranks must add up as many zeros.
-        if totals:
-            names = list(totals)
-        elif self._programs and targets:
-            names = self._programs.output_names
-        else:
-            names = ["loss"]
+        with self._evaluation_mode():
+            totals, targets = self._run(batch, training=False)
+        names = self._result_names.in_evaluation(totals) if targets else ["loss"]
         sums = self._passes.sum_over_ranks([totals.get(name) for name in names])
-        metrics = dict(zip(names, sums.tolist(), strict=True))
-        loss = metrics.pop("loss")
-        return EvalResult(loss, targets, metrics)
+        return evaluation_result(dict(zip(names, sums.tolist(), strict=True)), targets)
+
+    def predict(self, batch: Any) -> Any:
+        """What the model returns for the global batch in evaluation mode, whole on every rank's device.
+
+        Tensors in 16 bits are widened to fp32. Objects other than tensors, numbers and text, such as a cache, are None.
+        """
+        _require_same_batch(batch)
+        dims = self._shared_values.dims_of(batch, may_lack_values=True)
+        with self._evaluation_mode():
+            return Prediction(self._objective, self.plan, self._passes, self.device, self._seed).run(batch, dims)
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        seed: int | None = None,
+        stop_token_ids: int | Sequence[int] | None = None,
+        pad_token_id: int | None = None,
+    ) -> Tensor:
+        """Continue the prompts [rows, length], which may be padded on either side. The ids come back on the CPU.
+
+        As from Hugging Face's `generate`, a row holds ``input_ids`` as given, or an encoder-decoder's start token, and
+        then its new tokens. It is padded after its stop token. Stop and padding tokens default to the model's own.
+        A ``temperature`` of 0 is greedy. Samples follow from ``seed``, or else from the run's seed and step.
+        """
+        _require_same_batch((input_ids, attention_mask))
+        sampling = Sampling(temperature, top_k, derive(*self._seed) if seed is None else seed)
+        generation = Generation(self.model, self.plan, self._passes, self._seed, self._trained_length)
+        with self._evaluation_mode():
+            return generation.run(input_ids, attention_mask, max_new_tokens, sampling, stop_token_ids, pad_token_id)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Whole fp32 tensors on the CPU. For a model that does not fit there, use `full_tensors`."""
@@ -243,6 +253,23 @@ class Engine:
         gc.collect()
         pool.release_gaps()
 
+    @property
+    def _seed(self) -> tuple[int, int]:
+        return self.setup.seed, self.steps
+
+    @contextmanager
+    def _evaluation_mode(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.model.modules()}
+        self._state.agree_on_buffers()
+        self._sharded.take_changes()
+        self.model.eval()
+        try:
+            with pool.in_use(), torch.inference_mode(False):
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
     def _require_optimizer(self) -> None:
         if self.optimizer is None:
             raise ColoError("This engine was prepared without an optimizer, so it cannot train. Give prepare one.")
@@ -258,10 +285,11 @@ class Engine:
 
     def _run(self, batch: Any, training: bool) -> tuple[dict[str, Tensor], int]:
         """This rank's share of the loss and metrics, and the batch's number of targets."""
-        self._sharded.take_changes()
         # The trainer passes a GlobalBatch, which builds only the rows that are asked for.
         if not isinstance(batch, GlobalBatch):
-            self._check_same_batch(batch)
+            if not self._batch_checked:
+                _require_same_batch(batch)
+                self._batch_checked = True
             batch = self._objective.counted(batch, self._shared_values)
             if training and not self._rehearsed and batch.counts.any():
                 self._rehearse(batch)
@@ -271,7 +299,7 @@ class Engine:
             return {}, 0
         split = self._passes.split_batch(batch.counts, training)
         purpose = Purpose.TRAINING if training else Purpose.EVALUATION
-        return self._passes.run(batch, split, purpose, (self.setup.seed, self.steps)), targets
+        return self._passes.run(batch, split, purpose, self._seed), targets
 
     def _rehearse_example(self, example: Any) -> None:
         """An example may be there only for its shapes. The first real batch is then rehearsed instead."""
@@ -297,14 +325,6 @@ class Engine:
         logger.warning("%s", difference)
         self.differences.append(difference)
 
-    def _check_same_batch(self, batch: Any) -> None:
-        if not self._batch_checked and not _same_on_all_ranks(batch):
-            raise ColoError(
-                "The ranks were given different batches. Pass the whole global batch on every rank, with no "
-                "DistributedSampler: the engine divides the rows."
-            )
-        self._batch_checked = True
-
     def _counts_in_norm(self, weight: Weight) -> bool:
         """Whether this rank adds the weight's gradient to the global norm.
 
@@ -316,6 +336,14 @@ class Engine:
         # Several stages of a pipeline may hold a tied weight. The first of them counts it.
         position = world_rank() // mesh.size
         return chosen == world_rank() and position == self.plan.holders(weight.name)[0]
+
+
+def _require_same_batch(batch: Any) -> None:
+    if not _same_on_all_ranks(batch):
+        raise ColoError(
+            "The ranks were given different batches. Pass the whole global batch on every rank, with no "
+            "DistributedSampler: the engine divides the rows."
+        )
 
 
 def _same_on_all_ranks(batch: Any) -> bool:

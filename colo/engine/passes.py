@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch import Tensor
 from colo import compat
 from colo.comm.collectives import Group
 from colo.comm.mesh import world_rank
-from colo.engine.programs import Programs
+from colo.engine.programs import LoweredWork, Programs
+from colo.engine.tracing import Wanted
 from colo.kernels import attention
 from colo.parallel.weights.weight import ShardedModel
 from colo.pipeline.micro_batches import BatchSplit, GlobalBatch, split_batch
@@ -54,6 +56,7 @@ class Passes:
         programs: Programs | None,
         device: torch.device,
         loss_scale: LossScale | None,
+        compiles: bool,
     ) -> None:
         self._objective = objective
         self._plan = plan
@@ -61,6 +64,7 @@ class Passes:
         self._programs = programs
         self._device = device
         self._loss_scale = loss_scale
+        self._compiles = compiles
         self.timeline: Timeline | None = None  # of a pipeline's latest training step
 
     def split_batch(self, counts: np.ndarray, training: bool) -> BatchSplit:
@@ -91,19 +95,47 @@ class Passes:
         watching: AbstractContextManager[Any] | None = None,
     ) -> dict[str, Tensor]:
         """This rank's share of the loss and metrics. With backward, each weight is left with its reduced gradient."""
-        plan = self._plan
-        found = self._inputs_and_stages(batch, split, purpose)
-        work = []
-        for number, (micro_batch, (inputs, stages)) in enumerate(zip(split.mine, found, strict=True)):
-            # Ranks that share rows must draw the same dropout masks, and ranks with other rows must not.
-            own_seed = derive(*seed, world_rank() % plan.data_ranks, number)
-            work.append(MicroBatchWork(inputs, micro_batch.share, own_seed, stages, self._objective.model))
-        scale = self._loss_scale.value if self._loss_scale else None
-        runner = Runner(self._sharded, plan.mesh, self._timetable(purpose, len(work)), work, self._device, scale)
-        if plan.pipeline and purpose is Purpose.TRAINING:
+        shares = [micro_batch.share for micro_batch in split.mine]
+        runner = self._runner(self._inputs_and_stages(batch, split, purpose), shares, purpose, seed)
+        if self._plan.pipeline and purpose is Purpose.TRAINING:
             self.timeline = runner.timeline
         with self._on_device(), watching or nullcontext():
             return runner.run(purpose.has_backward)
+
+    def lowered(self, batch: GlobalBatch, split: BatchSplit, wanted: Wanted) -> list[LoweredWork] | None:
+        """The plan's graphs for each of this rank's micro-batches, or None if the model's own forward must run."""
+        return self._programs.stages_for(batch, split, wanted) if self._programs else None
+
+    def run_lowered(self, work: Sequence[LoweredWork], seed: tuple[int, int]) -> list[dict[str, Tensor]]:
+        """Forward only. Each micro-batch's outputs, or an empty list on a rank that does not hold the last stage."""
+        return self._outputs([(each.inputs, each.stages) for each in work], seed)
+
+    def run_own_forward(self, compute: Callable[[Any], Any], parts: Sequence[Any], seed: tuple[int, int]) -> list[Any]:
+        """Forward only. ``compute`` calls the model on each micro-batch in turn. All ranks must have as many."""
+        stages = {0: WholeModel(compute, self._device)}
+        with not_compiled(self._compiles):
+            return self._outputs([(part, stages) for part in parts], seed)
+
+    def _outputs(self, found: Sequence[tuple[Any, Mapping[int, Stage]]], seed: tuple[int, int]) -> list[Any]:
+        runner = self._runner(found, [1.0] * len(found), Purpose.EVALUATION, seed)
+        with self._on_device():
+            return runner.outputs()
+
+    def _runner(
+        self,
+        found: Sequence[tuple[Any, Mapping[int, Stage]]],
+        shares: Sequence[float],
+        purpose: Purpose,
+        seed: tuple[int, int],
+    ) -> Runner:
+        plan = self._plan
+        work = []
+        for number, (share, (inputs, stages)) in enumerate(zip(shares, found, strict=True)):
+            # Ranks that share rows must draw the same dropout masks, and ranks with other rows must not.
+            own_seed = derive(*seed, world_rank() % plan.data_ranks, number)
+            work.append(MicroBatchWork(inputs, share, own_seed, stages, self._objective.model))
+        scale = self._loss_scale.value if self._loss_scale else None
+        return Runner(self._sharded, plan.mesh, self._timetable(purpose, len(work)), work, self._device, scale)
 
     def sum_over_ranks(self, terms: list[Tensor | None]) -> Tensor:
         """The sum of each scalar, in float64. None counts as 0."""
@@ -119,11 +151,12 @@ class Passes:
         """For each of this rank's micro-batches, its inputs and this rank's stages by their index."""
         with_metrics = purpose is Purpose.EVALUATION
         if self._programs:
-            lowered = self._programs.stages_for(batch, split, with_metrics, may_compile=purpose is Purpose.TRAINING)
+            wanted = Wanted.METRICS if with_metrics else Wanted.LOSS
+            lowered = self._programs.stages_for(batch, split, wanted, may_compile=purpose is Purpose.TRAINING)
             if lowered is not None:
-                return lowered
+                return [(each.inputs, each.stages) for each in lowered]
         copies = self._plan.stage_mesh.size // self._plan.data_ranks
-        own_forward = WholeModel(self._objective, self._device, with_metrics, copies)
+        own_forward = WholeModel(functools.partial(self._objective, with_metrics=with_metrics), self._device, copies)
         return [(batch.take(micro_batch.rows), {0: own_forward}) for micro_batch in split.mine]
 
     def _timetable(self, purpose: Purpose, micro_batches: int) -> Timetable:
@@ -145,3 +178,8 @@ class Passes:
                 stack.enter_context(compat.exact_convolutions())
                 stack.enter_context(attention.in_model_code())
             yield
+
+
+def not_compiled(compiles: bool) -> AbstractContextManager[Any]:
+    """For passes whose shapes are not worth a compilation, or that are watched: a watcher cannot see into one."""
+    return torch.compiler.set_stance("force_eager") if compiles else nullcontext()

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from colo.comm.collectives import Group
 from colo.comm.peers import Peers
 from colo.engine.setup import Setup
-from colo.engine.tracing import Assumptions, batch_signature, graph_of
+from colo.engine.tracing import Assumptions, Wanted, batch_signature, trace
 from colo.errors import ColoError
 from colo.parallel.lowering.emit import Runtime
 from colo.parallel.lowering.stages import LoweredStage, Lowering
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 _LOWERED_SHAPES = 256  # that are kept. Lowering for another is quick.
 _MOST_PROGRAMS = 32  # that are kept
 _MANY_CAPTURES = 8
+_OCCASIONS = {Wanted.OUTPUTS: "predict", Wanted.NEXT_LOGITS: "generate"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,11 +45,12 @@ class _Captured:
     program: Program
     assumptions: Assumptions  # this rank's own, since such things as a stored start time differ between ranks
     batch_signature: Any
-    with_metrics: bool
+    wanted: Wanted
+    outline: Any = None  # as `Traced` has it
     binds: dict[Any, bool] = dataclasses.field(default_factory=dict)  # by shapes, whether the graph holds for them
 
-    def serves(self, signature: Any, shapes: Any, with_metrics: bool) -> bool:
-        if (signature, with_metrics) != (self.batch_signature, self.with_metrics):
+    def serves(self, signature: Any, shapes: Any, wanted: Wanted) -> bool:
+        if (signature, wanted) != (self.batch_signature, self.wanted):
             return False
         if shapes not in self.binds:
             self.binds[shapes] = self.program.graph.bind(shapes) is not None
@@ -69,6 +71,32 @@ class _DeviceStage:
         return self.lowered.outgoing if outgoing else self.lowered.incoming
 
 
+class LoweredWork(NamedTuple):
+    """What this rank runs for one micro-batch."""
+
+    inputs: list[Tensor]  # its share of the batch's tensors
+    stages: Mapping[int, Stage]  # by index
+    captured: _Captured
+    shapes: Any  # of the whole micro-batch's tensors
+
+    def empty_outputs(self, device: torch.device) -> dict[str, Tensor]:
+        """Room for the graph's whole outputs, on a rank that does not hold the last stage."""
+        graph = self.captured.program.graph
+        sizes = graph.bind(self.shapes)
+        assert sizes is not None
+        outputs = {}
+        for name, value in graph.outputs.items():
+            outputs[name] = torch.empty(sizes.shape(value), dtype=value.dtype, device=device)
+        return outputs
+
+    def as_model_gives(self, outputs: Mapping[str, Tensor]) -> Any:
+        """The outputs of a graph for `Wanted.OUTPUTS`, in the containers that the model returns them in."""
+        leaves, _, rebuild = batches.flatten(self.captured.outline)
+        for place, tensor in outputs.items():
+            leaves[int(place)] = tensor
+        return rebuild(leaves)
+
+
 class Programs:
     """Finds the program for each batch, and captures and solves another where none holds.
 
@@ -84,13 +112,14 @@ class Programs:
         self._setup = setup
         self._runtime = runtime
         # The first is the plan's own, which is never dropped.
-        self._captured = [_Captured(plan.program, Assumptions(model, plan.program.graph), plan.batch_signature, False)]
+        assumptions = Assumptions(model, plan.program.graph)
+        self._captured = [_Captured(plan.program, assumptions, plan.batch_signature, Wanted.LOSS)]
         self._captures = 0
         self._last_change: str | None = None  # what made the latest capture stale, for a warning
         self._uncapturable: set[str] = set()
         self._lower = functools.lru_cache(_LOWERED_SHAPES)(self._lower_anew)
         self._lowerings: dict[tuple[Program, bool], Lowering] = {}
-        self.output_names: list[str] = []  # of the latest batch's program
+        self.output_names: list[str] = []  # of the latest batch's programs, and the same on all ranks
 
     def keep_batch_whole(self) -> bool:
         """Collective: solve the plan again for one micro-batch, with the weights where they are. False if none fits."""
@@ -123,33 +152,39 @@ class Programs:
         return rows[start : start + length]
 
     def stages_for(
-        self, batch: GlobalBatch, split: BatchSplit, with_metrics: bool, may_compile: bool
-    ) -> list[tuple[list[Tensor], Mapping[int, Stage]]] | None:
+        self, batch: GlobalBatch, split: BatchSplit, wanted: Wanted, may_compile: bool = False
+    ) -> list[LoweredWork] | None:
         """Collective: this rank's inputs and stages for each micro-batch, or None if the model's own forward must run.
 
         Every rank looks at every size of micro-batch, so that all of them capture together.
         """
         self.output_names = []
-        with_metrics = with_metrics and self._setup.metrics is not None
+        if wanted is Wanted.METRICS and self._setup.metrics is None:
+            wanted = Wanted.LOSS
         valid = self._still_valid()
         by_size = {}  # for each number of rows, the program and its inputs' shapes
         for size in split.sizes:
             outline = batch.outline(size)
             shapes = tuple(tuple(tensor.shape) for tensor in batches.tensors_in(outline))
-            captured = _first_that_serves(valid, batch_signature(outline), shapes, with_metrics)
+            captured = _first_that_serves(valid, batch_signature(outline), shapes, wanted)
             if captured is None:
-                captured = self._capture(outline, shapes, batch.row_dims, with_metrics)
+                captured = self._capture(outline, shapes, batch.row_dims, wanted)
                 if captured is None:
                     return None
                 valid.append(captured)
-            by_size[size] = captured.program, shapes
-        self.output_names = list(by_size[split.sizes[0]][0].graph.outputs)
+            by_size[size] = captured, shapes
+        names: dict[str, Any] = {}  # a set that keeps its order
+        for captured, _ in by_size.values():
+            names |= captured.program.graph.outputs
+        self.output_names = list(names)
 
         compiles = may_compile and self._setup.compile
-        work: list[tuple[list[Tensor], Mapping[int, Stage]]] = []
+        work = []
         for micro_batch in split.mine:
-            program, shapes = by_size[len(micro_batch.rows)]
-            work.append((self._inputs(program, batch, micro_batch.rows), self._lower(program, shapes, compiles)))
+            captured, shapes = by_size[len(micro_batch.rows)]
+            inputs = self._inputs(captured.program, batch, micro_batch.rows)
+            stages = self._lower(captured.program, shapes, compiles, wanted.is_whole)
+            work.append(LoweredWork(inputs, stages, captured, shapes))
         return work
 
     def _inputs(self, program: Program, batch: GlobalBatch, rows: range) -> list[Tensor]:
@@ -170,14 +205,14 @@ class Programs:
         broken = Group.world().maximum(torch.tensor([change is not None for change in changes], dtype=torch.uint8))
         return [captured for captured, is_broken in zip(self._captured, broken.tolist(), strict=True) if not is_broken]
 
-    def _capture(self, batch: Any, shapes: Any, row_dims: list[int | None], with_metrics: bool) -> _Captured | None:
+    def _capture(self, batch: Any, shapes: Any, row_dims: list[int | None], wanted: Wanted) -> _Captured | None:
         """Collective. None if there is no graph for this, and the model's own forward must run."""
-        occasion = "this batch" if self._model.training else "evaluation"
+        occasion = _OCCASIONS.get(wanted, "this batch" if self._model.training else "evaluation")
         if occasion in self._uncapturable:
             return None
         try:
-            program = Peers().on_first(
-                lambda: self._solve(batch, shapes, row_dims, with_metrics), keep_error_class=True
+            program, outline = Peers().on_first(
+                lambda: self._solve(batch, shapes, row_dims, wanted), keep_error_class=True
             )
         except CaptureError as reason:
             why = f"The model cannot be captured for {occasion}: {reason}."
@@ -186,7 +221,7 @@ class Programs:
             logger.warning("%s Every rank runs its own forward on all rows instead, which is slow.", why)
             self._uncapturable.add(occasion)
             return None
-        captured = _Captured(program, Assumptions(self._model, program.graph), batch_signature(batch), with_metrics)
+        captured = _Captured(program, Assumptions(self._model, program.graph), batch_signature(batch), wanted, outline)
         self._keep(captured)
         return captured
 
@@ -203,10 +238,11 @@ class Programs:
             cause = f"{self._last_change} changes. Keep it in a buffer" if self._last_change else "shapes change"
             logger.warning("The model is captured again and again, which is slow: %s. Try parallel=ddp.", cause)
 
-    def _solve(self, batch: Any, shapes: Any, row_dims: list[int | None], with_metrics: bool) -> Program:
+    def _solve(self, batch: Any, shapes: Any, row_dims: list[int | None], wanted: Wanted) -> tuple[Program, Any]:
         """Capture and solve anew. The weights stay where they are, and operators keep their strategies if they can."""
         plan = self._plan
-        graph = rewrites.fuse(graph_of(self._model, self._inventory, self._setup, batch, with_metrics, row_dims))
+        graph, outline = trace(self._model, self._inventory, self._setup, wanted, batch, row_dims)
+        rewrites.fuse(graph)
         assert plan.pricing and plan.program
         request = Request(
             entries=plan.entries,
@@ -225,26 +261,26 @@ class Programs:
                 raise ColoError(f"In {mode} the model uses {name} in a stage that does not hold it. Use pipeline=none.")
         if graph.bind(shapes) is None:
             raise CaptureError(f"its graph does not hold for inputs of shapes {shapes}")
-        return program
+        return program, outline
 
-    def _lower_anew(self, program: Program, shapes: Any, compiles: bool) -> Mapping[int, _DeviceStage]:
+    def _lower_anew(
+        self, program: Program, shapes: Any, compiles: bool, whole_outputs: bool
+    ) -> Mapping[int, _DeviceStage]:
         """This rank's stages by their index, for inputs of these shapes."""
         plan = self._plan
         if (program, compiles) not in self._lowerings:
             # Interleaved stages go round the pipeline's ranks.
             position = plan.mesh.coordinates()[0] if plan.pipeline else 0
             own_stages = range(position, plan.stage_count, plan.positions)
-            self._lowerings[program, compiles] = Lowering(program, own_stages, self._runtime, compiles)
+            self._lowerings[program, compiles] = Lowering(program, own_stages, self._runtime, compiles, whole_outputs)
         sizes = program.graph.bind(shapes)
         assert sizes is not None
         stages = self._lowerings[program, compiles].stages_at(sizes)
         return {index: _DeviceStage(stage, self._runtime.device) for index, stage in stages.items()}
 
 
-def _first_that_serves(
-    candidates: list[_Captured], signature: Any, shapes: Any, with_metrics: bool
-) -> _Captured | None:
+def _first_that_serves(candidates: list[_Captured], signature: Any, shapes: Any, wanted: Wanted) -> _Captured | None:
     for captured in candidates:
-        if captured.serves(signature, shapes, with_metrics):
+        if captured.serves(signature, shapes, wanted):
             return captured
     return None

@@ -10,10 +10,9 @@ The trials run on the engine itself, so they need no device that could hold the 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from torch import Tensor, nn
 from colo import compat
 from colo.comm.collectives import Group
 from colo.engine import comparison
-from colo.engine.passes import Passes, Purpose
+from colo.engine.passes import Passes, Purpose, not_compiled
 from colo.engine.setup import Setup
 from colo.engine.watcher import Watcher
 from colo.errors import ColoError, place_in_own_code
@@ -172,7 +171,7 @@ class Rehearsal:
         """Around trials, after which the weights, buffers and Python state are as they were before."""
         watcher = Watcher(self._model, fixes_draws)
         try:
-            with without_a_trace(self._model), _not_compiled(self._setup.compile):
+            with without_a_trace(self._model), not_compiled(self._setup.compile):
                 yield watcher
         finally:
             self._sharded.take_changes()
@@ -227,11 +226,6 @@ class Rehearsal:
         advice = f" If the model runs in plain PyTorch, try {', or '.join(cures)}." if cures else ""
         what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
         return f"A trial step on a micro-batch of {rows} failed{place_in_own_code(error)} with {what}{advice}"
-
-
-def _not_compiled(compiles: bool) -> AbstractContextManager[Any]:
-    """The trials' shapes are not worth a compilation, and a watcher cannot see into one."""
-    return torch.compiler.set_stance("force_eager") if compiles else nullcontext()
 
 
 def _mean_labels(batch: WholeBatch) -> np.ndarray:

@@ -1,20 +1,40 @@
-"""Capture the loss of a model on a nested batch, and tell when a capture still holds."""
+"""Capture the loss or the outputs of a model on a nested batch, and tell when a capture still holds."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import enum
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from colo import compat
 from colo.engine.setup import Setup
 from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
+from colo.pipeline.micro_batches import WholeBatch
 from colo.pipeline.objective import Objective
-from colo.planner.capture import capture, rewrites
+from colo.pipeline.outputs import logits_of, outputs_of
+from colo.planner.capture import capture, outputs, rewrites
 from colo.planner.graph import CaptureError, Graph
 from colo.tensor.python_state import fingerprint
+
+
+class Wanted(enum.Enum):
+    """What a forward pass is to give."""
+
+    LOSS = enum.auto()  # and the scalars that the model returns beside it
+    METRICS = enum.auto()  # those, and the setup's metrics
+    OUTPUTS = enum.auto()  # all that the model returns
+    NEXT_LOGITS = enum.auto()  # [rows, vocabulary], for a pair of the model's inputs and a position in each row
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a rank ends with whole tensors, and not with its terms of sums."""
+        return self in (Wanted.OUTPUTS, Wanted.NEXT_LOGITS)
 
 
 def objective_of(model: nn.Module, setup: Setup) -> Objective:
@@ -73,23 +93,67 @@ def graph_of(
 
     ``row_dims`` has the batch dimension of each tensor. Pass it for a micro-batch, whose own shapes could mislead.
     """
+    if row_dims is None:
+        row_dims = WholeBatch(batch, np.zeros(0), setup.batch_dims).row_dims
+    objective = functools.partial(objective_of(model, setup), with_metrics=with_metrics)
+    graph = _capture(model, inventory, setup, objective, batch, row_dims)
+    if not (with_metrics or graph.outputs["loss"].requires_grad):
+        raise CaptureError("the traced loss has no gradient")
+    outputs.report_beside_loss(graph)
+    return rewrites.tidy(graph)
+
+
+class Traced(NamedTuple):
+    graph: Graph
+    outline: Any = None  # for `Wanted.OUTPUTS`, the model's result with an empty tensor for each output of the graph
+
+
+def trace(
+    model: nn.Module, inventory: Inventory, setup: Setup, wanted: Wanted, batch: Any, row_dims: list[int | None]
+) -> Traced:
+    """Capture what is wanted of the model on a micro-batch."""
+    if not wanted.is_whole:
+        return Traced(graph_of(model, inventory, setup, batch, wanted is Wanted.METRICS, row_dims))
+    outline = None
+
+    def all_outputs(batch: Any) -> dict[str, Tensor]:
+        nonlocal outline
+        leaves, _, rebuild = batches.flatten(outputs_of(model, batch))
+        # Nothing of the trace may outlive it, so each tensor's place is marked and filled afterwards.
+        outline = rebuild, [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return {str(place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+
+    if wanted is Wanted.OUTPUTS:
+        graph = _capture(model, inventory, setup, all_outputs, batch, row_dims)
+        assert outline is not None
+        rebuild, marks = outline
+        outline = rebuild([torch.empty(0) if mark is Tensor else mark for mark in marks])
+    else:
+        graph = _capture(model, inventory, setup, lambda batch: {"logits": logits_of(model, batch[0])}, batch, row_dims)
+        graph.outputs["logits"] = outputs.at_positions(graph, graph.outputs["logits"], positions=graph.inputs[-1])
+    outputs.make_whole(graph)
+    return Traced(rewrites.tidy(graph), outline)
+
+
+def _capture(
+    model: nn.Module,
+    inventory: Inventory,
+    setup: Setup,
+    compute: Callable[[Any], Mapping[str, Tensor]],
+    batch: Any,
+    row_dims: list[int | None],
+) -> Graph:
     leaves, paths, rebuild = batches.flatten(batch)
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     for path, leaf in zip(paths, leaves, strict=True):
         if not isinstance(leaf, Tensor | int | float | str | None):
             raise CaptureError(f"the batch's {path} is a {type(leaf).__name__}, whose content a graph would freeze")
 
-    def forward(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    def forward(tensors: Sequence[Tensor]) -> Mapping[str, Tensor]:
         traced = list(leaves)
         for place, tensor in zip(places, tensors, strict=True):
             traced[place] = tensor
-        return objective_of(model, setup)(rebuild(traced), with_metrics)
+        return compute(rebuild(traced))
 
-    if row_dims is None:
-        dims = batches.batch_dims(batch, setup.batch_dims)
-        row_dims = [dims[at] for at in places]
     inputs = [leaves[at] for at in places]
-    graph = capture(model, inventory, forward, inputs, row_dims, autocasts=setup.precision.dtype.itemsize == 2)
-    if not (with_metrics or graph.outputs["loss"].requires_grad):
-        raise CaptureError("the traced loss has no gradient")
-    return rewrites.tidy(graph)
+    return capture(model, inventory, forward, inputs, row_dims, autocasts=setup.precision.dtype.itemsize == 2)

@@ -54,11 +54,27 @@ def linear_cross_entropy(
     Where ``group`` shares the classes and this rank has ``window`` of them, the ranks' results add up to the loss.
     With ``values``, those are the weight's, in any precision, and ``weight`` only receives the fp32 gradient.
     """
-    return _apply(x.flatten(0, -2), weight, bias, labels.flatten(), ignored, window, group, values)
+    loss, _ = _apply(x.flatten(0, -2), weight, bias, labels.flatten(), ignored, window, group, values, False)
+    return loss
+
+
+def linear_cross_entropy_argmax(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignored: int,
+    window: Window | None = None,
+    group: Group | None = None,
+    values: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `linear_cross_entropy`, and also each row's likeliest class [...], which all ranks of ``group`` get."""
+    loss, classes = _apply(x.flatten(0, -2), weight, bias, labels.flatten(), ignored, window, group, values, True)
+    return loss, classes.view(labels.shape)
 
 
 @torch.compiler.disable
-def _apply(*arguments: Any) -> Tensor:
+def _apply(*arguments: Any) -> Any:
     # Inside an autograd.Function's forward, gradients are always off.
     return _FusedHead.apply(*arguments, torch.is_grad_enabled())
 
@@ -107,8 +123,10 @@ class _FusedHead(torch.autograd.Function):
         window: Window | None,
         group: Group | None,
         values: Tensor | None,
+        with_argmax: bool,
         grad_enabled: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
+        ctx.set_materialize_grads(False)  # or backward would fill a tensor of zeros for the classes
         dtype = autocast_dtype(x, otherwise=x.dtype)
         window = window or Window(start=0, length=len(weight), total=len(weight))
         needs_x, needs_weight, needs_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
@@ -118,12 +136,14 @@ class _FusedHead(torch.autograd.Function):
         is_class = (labels >= 0) & (labels < window.total)
         compat.assert_on_device((~counted | is_class).all(), "a label is outside the classes")
         # Dropping the ignored rows needs their number, which on a GPU would mean waiting for it.
-        if x.is_cpu and not counted.all():
+        drops_ignored = x.is_cpu and not with_argmax
+        if drops_ignored and not counted.all():
             kept = grads.kept_rows = counted.nonzero()[:, 0]
             x, labels, counted = x[kept], labels[kept], counted[kept]
 
         rows_per_chunk = chunk_rows(len(x), window.total, x.is_cpu)
         total = x.new_zeros((), dtype=torch.float32)
+        classes = []  # by chunk
         with torch.autocast(x.device.type, enabled=False):
             x = x.to(dtype)
             matrix = (weight if values is None else values).to(dtype)
@@ -132,10 +152,15 @@ class _FusedHead(torch.autograd.Function):
                 logits = wide_product(x_chunk, matrix.T)
                 if bias is not None:
                     logits.add_(bias)
+                if with_argmax:
+                    classes.append(_argmax(logits, window, group))
                 loss, logits_grad = _loss_and_gradient(logits, targets, counted_chunk, group)
                 del logits  # these two are the largest tensors of a step, so each goes as soon as it can
                 total = total + loss
-                logits_grad = _masked_and_boosted(logits_grad, counted_chunk, grads.boost, dtype)
+                if drops_ignored and grads.boost == 1:
+                    logits_grad = logits_grad.to(dtype)
+                elif needs_x or needs_weight or needs_bias:
+                    logits_grad = _masked_and_boosted(logits_grad, counted_chunk, grads.boost, dtype)
                 if needs_x:
                     grads.x_chunks.append(wide_product(logits_grad, matrix))
                 if needs_bias:
@@ -146,10 +171,12 @@ class _FusedHead(torch.autograd.Function):
                     # A lone chunk is often smaller than the weight's gradient, so that waits for backward.
                     ctx.save_for_backward(logits_grad, x_chunk)
                 del logits_grad
-        return total
+        return total, torch.cat(classes) if with_argmax else None
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> Any:
+    def backward(ctx: Any, scale: Tensor | None, _: None) -> Any:
+        if scale is None:  # nothing that follows has given the loss a gradient
+            return (None,) * 10
         grads: _HeadGradients = ctx.grads
         ctx.grads = None
         lone_chunk = ctx.saved_tensors
@@ -167,7 +194,19 @@ class _FusedHead(torch.autograd.Function):
         if grads.weight is not None:
             hints.note_unshared(grads.weight)
         bias_grad = None if grads.bias is None else grads.bias * scale
-        return x_grad, grads.weight, bias_grad, *[None] * 6
+        return x_grad, grads.weight, bias_grad, *[None] * 7
+
+
+def _argmax(logits: Tensor, window: Window, group: Group | None) -> Tensor:
+    """[rows]: the class with the top logit over all ranks, from logits [rows, this rank's classes]."""
+    if not group:
+        return logits.argmax(1)
+    top_logit, top_class = logits.max(1)
+    # One message holds both, in a dtype that is exact for either. Each is then [ranks, rows].
+    mine = torch.stack([top_logit.double(), (top_class + window.start).double()])
+    top_logits, top_classes = group.stack(mine).unbind(1)
+    # Lower ranks have lower classes, so a tie goes to the lowest class, as on one device.
+    return top_classes.gather(0, top_logits.argmax(0, keepdim=True))[0].long()
 
 
 def _loss_and_gradient(logits: Tensor, targets: Tensor, counted: Tensor, group: Group | None) -> tuple[Tensor, Tensor]:
@@ -197,7 +236,5 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor, counted: Tensor, group: 
 
 def _masked_and_boosted(logits_grad: Tensor, counted: Tensor, boost: float, dtype: torch.dtype) -> Tensor:
     """The gradient times ``boost`` in ``dtype``, and 0 in the rows that do not count, in one pass."""
-    if logits_grad.is_cpu and boost == 1:  # where those rows have been dropped
-        return logits_grad.to(dtype)
     result = logits_grad if dtype is torch.float32 else torch.empty_like(logits_grad, dtype=dtype)
     return torch.mul(logits_grad, counted[:, None] * boost, out=result)

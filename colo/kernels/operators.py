@@ -10,6 +10,7 @@ from colo.kernels.elementwise import widen as widen
 from colo.kernels.embedding import Window as Window
 from colo.kernels.embedding import embedding as embedding
 from colo.kernels.loss_head import linear_cross_entropy
+from colo.kernels.loss_head import linear_cross_entropy_argmax as linear_cross_entropy_argmax
 from colo.kernels.norms import batch_norm as batch_norm
 from colo.kernels.norms import rms_norm as rms_norm
 from colo.kernels.products import linear as linear

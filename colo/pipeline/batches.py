@@ -118,10 +118,16 @@ class SharedValues:
         self._declared = dict(declared or {})
         self._shared_paths: set[str] = set()
 
-    def dims_of(self, batch: Any) -> dict[str, int | None]:
-        """The declared dimensions, and None for each value that an earlier batch has shown to be shared."""
+    def dims_of(self, batch: Any, may_lack_values: bool = False) -> dict[str, int | None]:
+        """The declared dimensions, and None for each value that an earlier batch has shown to be shared.
+
+        A batch that ``may_lack_values``, such as its labels, need not have all that are declared.
+        """
         leaves, paths, _ = flatten(batch)
-        dims = dict.fromkeys(self._shared_paths.intersection(paths)) | self._declared
+        dims = dict.fromkeys(self._shared_paths.intersection(paths))
+        for name, dim in self._declared.items():
+            if not may_lack_values or any(f"{path}.".startswith(f"{name}.") for path in paths):
+                dims[name] = dim
         for leaf, path, dim in zip(leaves, paths, find_rows(leaves, paths, dims).dims, strict=True):
             shape = shape_of(leaf)
             # A leading 1 may be there to broadcast, and give way to rows in another batch.

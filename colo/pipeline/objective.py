@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -16,6 +17,8 @@ from colo.pipeline.micro_batches import WholeBatch
 CountTargets: TypeAlias = Callable[[Any], Tensor]
 Metrics: TypeAlias = Callable[[Any, Any], Mapping[str, Tensor]]
 TARGET_RULES = ("rows", "labels", "next_token")
+# Among an objective's results, a name that starts so is of a sum over the rows. All others are means over the targets.
+SUM_PREFIX = "sum:"
 _IGNORED = -100
 
 
@@ -32,15 +35,13 @@ class Objective:
     dims: Mapping[str, int | None] | None = None  # the declared batch dimensions, by path
 
     def __call__(self, batch: Any, with_metrics: bool) -> dict[str, Tensor]:
-        """Run the model. Returns the scalar "loss" and each metric, in fp32."""
+        """Run the model. Returns the "loss", the scalars that came with it and each metric, in fp32."""
         output = batches.call(self.model, batch)
         loss = self._loss_in(output)
-        metrics: Mapping[str, Tensor] = {}
+        results = {"loss": loss.float().reshape(()), **_scalars_beside_loss(output, loss.device)}
         if with_metrics and self.metrics:
-            metrics = self.metrics(output, batch)
-        results = {"loss": loss.float().reshape(())}
-        for name, value in metrics.items():
-            results[name] = value.float()
+            for name, value in self.metrics(output, batch).items():
+                results[SUM_PREFIX + name] = value.float()
         return results
 
     def counted(self, batch: Any, shared: batches.SharedValues | None = None) -> WholeBatch:
@@ -94,6 +95,27 @@ class Objective:
                 'Pass targets="next_token" if it does, "labels" if not, or a function that counts each row\'s targets.'
             )
         return unshifted
+
+
+def _scalars_beside_loss(output: Any, device: torch.device) -> dict[str, Tensor]:
+    """The numbers, and the tensors with no dims, in a mapping, a dataclass or a named tuple."""
+    fields: Mapping[Any, Any] = {}
+    if isinstance(output, Mapping):
+        fields = output
+    elif dataclasses.is_dataclass(output):
+        fields = {field.name: getattr(output, field.name, None) for field in dataclasses.fields(output)}
+    elif isinstance(output, tuple):
+        fields = dict(zip(getattr(output, "_fields", ()), output, strict=False))
+
+    scalars = {}
+    for name, value in fields.items():
+        if name == "loss" or not isinstance(name, str):
+            continue
+        if isinstance(value, Tensor) and value.ndim == 0 and not value.is_complex():
+            scalars[name] = value.float()
+        elif isinstance(value, int | float):
+            scalars[name] = torch.full((), float(value), dtype=torch.float32, device=device)
+    return scalars
 
 
 def _integer_labels(batch: Any) -> Tensor | None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from colo.pipeline import batches, nests
 from colo.pipeline.host_values import HostValues
-from colo.pipeline.objective import Objective
+from colo.pipeline.objective import SUM_PREFIX
 from colo.pipeline.timeline import Timeline
 from colo.pipeline.timetable import BACKWARD_INPUT, BACKWARD_WEIGHT, FORWARD, Action, Message, Timetable
 from colo.pipeline.transport import Transport
@@ -48,19 +48,18 @@ class Stage(Protocol):
 class WholeModel:
     """The model's own forward, as the only stage."""
 
-    objective: Objective
+    compute: Callable[[Any], Any]  # calls the model on a batch that is on the device
     device: torch.device
-    with_metrics: bool
-    copies: int  # how many ranks run the same rows
+    copies: int = 1  # how many ranks run the same rows, and share out the results
 
-    def __call__(self, batch: Any, received: Sequence[Tensor], seed: int) -> dict[str, Tensor]:
+    def __call__(self, batch: Any, received: Sequence[Tensor], seed: int) -> Any:
         reseed(self.device, seed)
         uploaded = upload(batch, self.device)
         if self.device.type == "cuda":
             with HostValues(zip(batches.tensors_in(uploaded), batches.tensors_in(batch), strict=True)):
-                results = self.objective(uploaded, self.with_metrics)
+                results = self.compute(uploaded)
         else:
-            results = self.objective(uploaded, self.with_metrics)
+            results = self.compute(uploaded)
         if self.copies == 1:
             return results
         return {name: value / self.copies for name, value in results.items()}
@@ -110,7 +109,14 @@ class Runner:
         self._transport = Transport(mesh, timetable, device, self._receive_buffers)
         self._in_flight: dict[tuple[int, int], _InFlight] = {}  # by stage and micro-batch
         self._totals: dict[str, Tensor] = {}
+        self._outputs: list[Any] | None = None  # by micro-batch, where they are kept and not added up
         self.timeline = Timeline(device)
+
+    def outputs(self) -> list[Any]:
+        """Forward only. What the last stage gives for each micro-batch; nothing, unless this rank holds that stage."""
+        outputs = self._outputs = []
+        self.run(training=False)
+        return outputs
 
     def run(self, training: bool) -> dict[str, Tensor]:
         """This rank's share of the mean loss and of each metric's sum; nothing, unless it holds the last stage."""
@@ -145,6 +151,9 @@ class Runner:
         with self.timeline.span(action), model_state, self._model.forward_pass():
             result = stage(work.batch, received, work.seed)
 
+        if action.stage == self._last_stage and self._outputs is not None:
+            self._outputs.append(result)
+            return
         if action.stage == self._last_stage:
             self._add_to_totals(result, work.share)
             outputs = [result["loss"]]
@@ -159,9 +168,9 @@ class Runner:
             self._in_flight[action.stage, action.micro_batch] = _InFlight(with_grad, outputs)
 
     def _add_to_totals(self, results: Mapping[str, Tensor], share: float) -> None:
-        """The loss is a mean, and counts by its share. Metrics are sums, and count in full unless from a filler."""
+        """A mean, such as the loss, counts by its share. A sum counts in full, unless it is from a filler."""
         for name, value in results.items():
-            weight = share if name == "loss" else float(share > 0)
+            weight = float(share > 0) if name.startswith(SUM_PREFIX) else share
             self._totals[name] = self._totals.get(name, 0.0) + value.detach().double() * weight
 
     def _backward(self, action: Action) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -12,7 +13,7 @@ from colo.data.corpus import IGNORE, Encoding
 from colo.data.rows import Form, Row
 from colo.errors import ColoError
 from colo.tasks import encode
-from colo.tasks.base import Batch, Tally, Task, pad, tokenizer_of
+from colo.tasks.base import Batch, Tally, Task, logits_of, pad, tokenizer_of
 from colo.tasks.chat import ChatEncoder, require_no_template_columns
 from colo.tasks.messages import is_conversation, whole_prompt
 
@@ -28,11 +29,34 @@ _FOR_THE_TEMPLATE = ("system", "tools", "documents", "chat_template_kwargs")
 _PARTS_OF_A_PROMPT = ("instruction", "input", "context", "history")
 
 
+def _count_correct_tokens(output: Any, batch: Batch) -> dict[str, Tensor]:
+    """For logits [rows, positions, vocabulary] that line up with the labels. No class equals an ignored label."""
+    logits, labels = logits_of(output), batch["labels"]
+    if logits is None or logits.ndim != 3 or logits.shape[:2] != labels.shape:
+        return {}
+    return {"token_accuracy": (logits.argmax(-1) == labels).sum()}
+
+
+def _count_correct_next_tokens(output: Any, batch: Batch) -> dict[str, Tensor]:
+    """Each position predicts the next label. The model may have dropped the last one, which predicts none."""
+    logits, labels = logits_of(output), batch["labels"]
+    if logits is None or logits.ndim != 3 or logits.shape[0] != labels.shape[0]:
+        return {}
+    # A plan fuses this argmax into the loss head, so the logits are never whole.
+    predicted = logits.argmax(-1)
+    if predicted.shape[1] == labels.shape[1]:
+        predicted = predicted[:, :-1]
+    elif predicted.shape[1] != labels.shape[1] - 1:
+        return {}
+    return {"token_accuracy": (predicted == labels[:, 1:]).sum()}
+
+
 @dataclass(frozen=True)
 class CausalLM(Task):
     """Predict the next token: everywhere in packed text, and in the answers only of prompts and conversations."""
 
     name = "causal_lm"
+    metrics = staticmethod(_count_correct_next_tokens)
     longest_row = 2048
     forms = (
         Form("ids", ("input_ids",), ("labels", "attention_mask")),
@@ -113,6 +137,7 @@ class MaskedLM(Task):
     mask_fraction: float = 0.15
 
     name = "masked_lm"
+    metrics = staticmethod(_count_correct_tokens)
     forms = (Form("ids", ("input_ids", "labels"), ("attention_mask",)), Form("packed", ("text",)))
 
     def __post_init__(self) -> None:
@@ -179,6 +204,7 @@ class Seq2Seq(Task):
     prefix: str = ""
 
     name = "seq2seq"
+    metrics = staticmethod(_count_correct_tokens)
     forms = (
         Form("ids", ("input_ids", "labels"), ("attention_mask",)),
         _pairs(("prompt", "completion"), ("system", "instruction", "input")),

@@ -41,7 +41,7 @@ def test_a_batchs_loss_is_the_mean_of_its_rows_weighted_by_their_targets(tmp_pat
     counts = task.count_targets(epoch(corpus))
     expected = sum(model(**batch).loss * count for batch, count in zip(alone, counts, strict=True)) / counts.sum()
     torch.testing.assert_close(model(**epoch(corpus)).loss, expected, rtol=1e-6, atol=1e-6)
-    if task.metrics:
+    if task.classifies:
         assert model.config.id2label == {0: "ant", 1: "bee"}
 
 

@@ -60,6 +60,9 @@ class Products(Zoo):
         yield from (self.convolutions[kind](h.reshape(-1, 4, 2, 4)) for kind in ("plain", "grouped"))
         yield self.convolutions["up"](h)
         yield F.cross_entropy(self.head(h).flatten(0, 1), labels.flatten(), ignore_index=3)
+        scores = self.head(h.tanh())
+        yield F.cross_entropy(scores[:, 1:].flatten(0, 1), labels[:, 1:].flatten(), ignore_index=3)
+        yield h * (scores.argmax(-1) % 3)[..., None]
 
 
 class Attention(Zoo):

@@ -225,22 +225,23 @@ def _fetching_embedding(fetcher: Fetcher) -> Callable[..., Tensor]:
     return embedding
 
 
-def _fetching_head(fetcher: Fetcher) -> Callable[..., Tensor]:
-    def head(weight: Any, **others: Any) -> Tensor:
+def _fetching_head(kernel: Callable[..., Any], fetcher: Fetcher) -> Callable[..., Any]:
+    def head(weight: Any, **others: Any) -> Any:
         if isinstance(weight, ManagedWeight):
             values = fetcher.value(weight, fetcher.product_dtype())
-            return kernels.linear_cross_entropy(weight=fetcher.gradient_sink(weight), values=values, **others)
-        return kernels.linear_cross_entropy(weight=weight, **others)
+            return kernel(weight=fetcher.gradient_sink(weight), values=values, **others)
+        return kernel(weight=weight, **others)
 
     return head
 
 
 # The operators whose gradient is as large as their weight have forms that fetch it themselves, and add the gradient up
 # with no copy.
-_SELF_FETCHING: dict[Any, Callable[[Fetcher], Callable[..., Tensor]]] = {
+_SELF_FETCHING: dict[Any, Callable[[Fetcher], Callable[..., Any]]] = {
     kernels.linear: _fetching_linear,
     kernels.embedding: _fetching_embedding,
-    kernels.linear_cross_entropy: _fetching_head,
+    kernels.linear_cross_entropy: functools.partial(_fetching_head, kernels.linear_cross_entropy),
+    kernels.linear_cross_entropy_argmax: functools.partial(_fetching_head, kernels.linear_cross_entropy_argmax),
 }
 
 

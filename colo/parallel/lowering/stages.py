@@ -22,11 +22,13 @@ from colo.tensor.spec import value_layout
 class Lowering:
     """One program on this rank. What does not depend on the batch's shape is worked out once, here."""
 
-    def __init__(self, program: Program, stages: Sequence[int], runtime: Runtime, compiles: bool) -> None:
+    def __init__(
+        self, program: Program, stages: Sequence[int], runtime: Runtime, compiles: bool, whole_outputs: bool
+    ) -> None:
         self.runtime = runtime
         self.layouts = OperandLayouts(program)
         self.constants = {name: constant.to(runtime.device) for name, constant in program.graph.constants.items()}
-        self._wirings = {index: StageWiring(self.layouts, index) for index in stages}
+        self._wirings = {index: StageWiring(self.layouts, index, whole_outputs) for index in stages}
         self._compiler = None
         if compiles:
             from colo.parallel.lowering.compiled import BlockCompiler  # registers operators that no other run needs
@@ -70,7 +72,7 @@ class LoweredStage:
         self.outgoing = [self._boundary_tensor(operand) for operand in wiring.sent]
 
     def __call__(self, inputs: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
-        """The values for the next stage, or from the last stage the loss and the metrics by name.
+        """The values for the next stage, or from the last stage the graph's outputs by name.
 
         ``inputs`` hold this rank's rows of the micro-batch, and ``received`` is what the stage before has sent.
         """

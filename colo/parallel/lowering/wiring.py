@@ -88,7 +88,8 @@ class OperandLayouts:
 class StageWiring:
     """What one stage receives, which segments it calls on what, and what it sends on or returns."""
 
-    def __init__(self, layouts: OperandLayouts, index: int) -> None:
+    def __init__(self, layouts: OperandLayouts, index: int, whole_outputs: bool) -> None:
+        """The graph's outputs are this rank's terms of their sums, unless it is to have ``whole_outputs``."""
         program = layouts.program
         self._layouts = layouts
         self._index = index
@@ -105,10 +106,11 @@ class StageWiring:
                 if made_in[value] <= index < last_reader:
                     self.sent.append(layouts.as_made(value))
 
-        self.outputs: dict[str, Operand] = {}  # the loss and the metrics
+        self.outputs: dict[str, Operand] = {}  # such as the loss and the metrics
         if self.is_last:
+            layout = whole_layout(program.mesh) if whole_outputs else result_layout(program.mesh)
             for name, value in program.graph.outputs.items():
-                self.outputs[name] = Operand(value, result_layout(program.mesh))
+                self.outputs[name] = Operand(value, layout)
         self.buffer_updates: dict[str, Operand] = {}  # such as batch norm's new running statistics
         for name, value in program.graph.updates.items():
             if made_in.get(value, 0) == index:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from colo.planner.capture.argmax_head import fuse_head_with_argmax
 from colo.planner.capture.builder import made_by
 from colo.planner.capture.rewriter import Rewriter, either_order, last_dim_range
 from colo.planner.graph import Operator, Size, Value
@@ -41,6 +42,8 @@ def low_rank_apart(build: Rewriter, operator: Operator) -> Value | None:
 
 def loss_head(build: Rewriter, operator: Operator) -> Value | None:
     """The output projection and its cross-entropy, also with a slice such as ``logits[:, :-1]`` between them."""
+    if fuse_head_with_argmax(build, operator):
+        return None
     if operator.target != "colo.cross_entropy" or operator["smoothing"]:
         return None
     logits = operator["logits"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from colo.kernels.loss_head import chunk_rows
 from colo.planner.graph import Operator, Value
 from colo.planner.handlers.base import OperatorHandler, Site, Strategy, register_handler
 from colo.planner.handlers.labels import Labels, by_label
+from colo.tensor import PARTIAL_SUM, REPLICATED
 from colo.tensor.moves import Move
 
 _SOFTMAX_AS_FEATURES = 40  # the softmax costs each logit about as much as this many more features would
@@ -38,11 +40,12 @@ class EmbeddingHandler(OperatorHandler):
         return site.op.function, {**site.op.arguments, "window": _window(site)}
 
 
-@register_handler("colo.linear_cross_entropy")
+@register_handler("colo.linear_cross_entropy", "colo.linear_cross_entropy_argmax")
 class FusedHeadHandler(OperatorHandler):
     """The summed loss of x [..., features], a weight [vocabulary, features], a bias and labels [...].
 
-    With the vocabulary split, the ranks exchange a log-sum-exp for each target, and never their logits.
+    With the vocabulary split, the ranks exchange a log-sum-exp for each target, and never their logits. Where the
+    operator also gives each row's likeliest class, they exchange their best one too, and all of them have the answer.
     """
 
     def strategies(self, op: Operator) -> Iterator[Strategy]:
@@ -51,7 +54,14 @@ class FusedHeadHandler(OperatorHandler):
         if op["bias"]:
             inputs.append(["vocabulary"])
         inputs.append(rows)
-        return by_label(op, inputs, [[]])
+        if len(op.outputs) == 1:
+            yield from by_label(op, inputs, [[]])
+            return
+        for strategy in by_label(op, inputs, [[], rows]):
+            if strategy.output == [PARTIAL_SUM, PARTIAL_SUM]:  # the vocabulary is split
+                yield dataclasses.replace(strategy, output=[PARTIAL_SUM, REPLICATED])
+            else:
+                yield strategy
 
     def flops(self, site: Site) -> float:
         classes, features = site.shape(site.op["weight"])
@@ -73,10 +83,13 @@ class FusedHeadHandler(OperatorHandler):
         return weight_gradient, 2.5 * logits  # the logits, their softmax, and a 16-bit copy of that
 
     def collectives(self, site: Site) -> list[tuple[Move, int, int, bool]]:
-        log_sum_bytes = 4 * site.numel(site.op["labels"])
+        # For each row an fp32 log-sum-exp, and for the argmax a logit and its class in fp64.
+        row_bytes = [4] if len(site.op.outputs) == 1 else [4, 16]
+        rows = site.numel(site.op["labels"])
         gathers = []
         for axis in site.axes(site.op["weight"], 0):
-            gathers.append((Move.ALL_GATHER, axis, log_sum_bytes * site.mesh.shape[axis], False))
+            for size in row_bytes:
+                gathers.append((Move.ALL_GATHER, axis, size * rows * site.mesh.shape[axis], False))
         return gathers
 
     def precision(self, op: Operator) -> str:
