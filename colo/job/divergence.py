@@ -73,11 +73,15 @@ class DivergenceGuard:
 
     def diverged(self, what: str, last_good: int) -> SharedError:
         """Collective. Saves the run as it was after step `last_good`, and returns the error to raise."""
+        if self.run.job.mode == "eval":
+            return SharedError(what)
         checkpoints = self.run.checkpoints
         checkpoints.wait()
         earlier = checkpoints.latest
         saved = self.save_good_steps(last_good)
         message = divergence_message(self.run.job, what, self.run.base_rates[0], saved, checkpoints.latest, earlier)
+        if self.run.records.tracker is not None:
+            self.run.records.tracker.alert("Training diverged", message)
         return SharedError(message)
 
     def save_good_steps(self, last_good: int) -> str:

@@ -7,8 +7,11 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+from colo.checkpoint.checkpointer import Checkpointer
 from colo.checkpoint.export import export_model
+from colo.checkpoint.folder import Checkpoint
 from colo.comm.peers import SharedError
+from colo.engine.average import averaged
 from colo.job.run import Run
 from colo.planner.cost import profiles
 from colo.tracking import memory
@@ -26,11 +29,12 @@ def finish(run: Run) -> None:
     export = run.job.run_dir / "export"
     if failure := run.peers.on_first(run.records.log_failure):
         raise SharedError(f"{failure} {run.save_before_failing()}".strip())
-    if engine.steps:
-        run.checkpoints.save(run.progress())
+    trains = run.job.mode == "train"
+    if trains and engine.steps:
+        run.save()
     run.checkpoints.close()
-    if not run.stop.granted:
-        export_model(engine, run.built, export, run.job.export, run.peers)
+    if trains and not run.stop.granted:
+        _export(run, export)
 
     run.summary |= run.records.meter.typical_speed()
     run.summary["peak_memory_mib"] = run.records.peak_memory_mib()
@@ -39,14 +43,35 @@ def finish(run: Run) -> None:
         run.summary |= {"status": "interrupted", "signal": run.stop.signal}
     else:
         run.summary["status"] = "finished"
+    if run.best.out_of_patience and engine.steps < run.last_step:
+        run.summary["stopped_early"] = True
     engine.close()
     run.peers.close()
     if run.records.tracker is not None:
         if run.records.meter.impossible_mfu is not None and engine.plan.cluster == "local":
             # The profile was measured while the machine was busy.
             profiles.forget(engine.device.type)
-        _say_how_it_ended(run, export)
+        if trains:
+            _say_how_it_ended(run, export)
         run.records.tracker.finish(run.summary, run.records.timeline)
+
+
+def _export(run: Run, export: Path) -> None:
+    """Exports the best step's weights if they are kept, and else the last step's. Under `train.ema`, their average."""
+    engine = run.engine
+    best = run.best
+    # With no step to train, the checkpoint that the command names is the one to export.
+    names_checkpoint = run.last_step == 0 and run.resumed and Path(run.job.resume or "").name == run.resumed.path.name
+    if best.keeps_weights and best.standing.step not in (None, engine.steps) and not names_checkpoint:
+        steps = engine.steps
+        reader = Checkpointer(engine, run.job.run_dir, run.job.checkpoint, run.identity, run.peers)
+        reader.restore([Checkpoint.open(best.path)])
+        reader.close()
+        engine.steps = steps  # what is said from here on is about the whole run
+    with averaged(engine):
+        export_model(engine, run.built, export, run.job.export, run.peers)
+    if run.records.tracker is not None:
+        run.records.tracker.log_export(export)
 
 
 def _say_how_it_ended(run: Run, export: Path) -> None:
@@ -60,10 +85,16 @@ def _say_how_it_ended(run: Run, export: Path) -> None:
         )
         how_to_go_on = "To continue"
     else:
-        if job.train.sample and job.train.steps:
+        standing = run.best.standing
+        if run.summary.get("stopped_early"):
+            run.records.say(f"Stopped after step {run.engine.steps}: {standing.without_gain} evaluations had no gain.")
+        if standing.step is not None:
+            run.records.say(f"Best: {standing.metric} {standing.value:.4g} at step {standing.step}")
+        if job.train.sample and run.last_step:
             _sample(run, export)
         run.records.say(f"Export: {export}")
-        how_to_go_on = "To continue with a larger train.steps"
+        limit = "steps" if job.train.epochs is None else "epochs"
+        how_to_go_on = f"To continue with a larger train.{'patience' if run.best.out_of_patience else limit}"
     if is_saved and job.command:
         run.records.say(f"{how_to_go_on}: {job.command}")
 

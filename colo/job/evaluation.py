@@ -4,40 +4,66 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import dataclass, field
 
-from colo.job.divergence import DivergenceGuard
+from colo.data import Corpus
+from colo.job.records import perplexity
 from colo.job.run import Run
 
 
+@dataclass
+class _Sums:
+    """The loss and the metrics, each summed over some targets."""
+
+    targets: int = 0
+    totals: Counter[str] = field(default_factory=Counter)
+
+    def add(self, targets: int, totals: dict[str, float]) -> None:
+        self.targets += targets
+        self.totals.update(totals)
+
+
 def is_evaluated(run: Run, step: int) -> bool:
-    """Whether validation follows this step. It always follows the last one."""
-    if run.corpus.val_rows == 0:
+    """Whether an evaluation follows this step. One always follows the last."""
+    if run.corpus.val_rows == 0 and not run.job.train.prompts:
         return False
     every = run.job.train.eval_every
-    return step == run.job.train.steps or bool(every and step % every == 0)
+    return step == run.last_step or bool(every and step % every == 0)
 
 
-def evaluate(run: Run, guard: DivergenceGuard) -> dict[str, float]:
-    """Means over all validation targets. Empty if there are none, or if the run is told to stop meanwhile."""
-    sums: Counter[str] = Counter()
-    targets = 0
+def measure(run: Run, rows: int | None) -> dict[str, float]:
+    """Means over the targets of the first `rows` validation rows of each source, or of all for None.
+
+    Empty if there is no target, or if the run is told to stop meanwhile.
+    """
+    sources = run.corpus.val_sources()
+    together = _Sums()
+    source_losses = {}
     run.stop.poll_soon()
-    for selection in run.corpus.select_val(run.job.train.batch_size, run.job.train.eval_rows):
+    for name, corpus in (sources or {"": run.corpus}).items():
+        sums = _sum_over(run, corpus, rows)
+        if run.stop.granted:
+            return {}
+        together.add(sums.targets, sums.totals)
+        if sources and sums.targets:
+            source_losses[f"val_loss/{name}"] = sums.totals["loss"] / sums.targets
+    run.stop.poll_soon()
+
+    means = {f"val_{name}": total / together.targets for name, total in together.totals.items()}
+    if means and (value := perplexity(run.job.task, means["val_loss"])) is not None:
+        means["val_perplexity"] = value
+    # JSON has no infinity. A loss that is not finite stays, for the caller to stop at.
+    means = {name: mean for name, mean in means.items() if name == "val_loss" or math.isfinite(mean)}
+    return means | source_losses
+
+
+def _sum_over(run: Run, corpus: Corpus, rows: int | None) -> _Sums:
+    sums = _Sums()
+    for selection in corpus.select_val(run.job.train.batch_size, rows):
         batch = run.own_rows(selection, training=False).count(run.job.task.count_targets)
         result = run.engine.evaluate(batch)
         if result.targets:
-            sums.update({"loss": result.loss * result.targets, **result.metrics})
-            targets += result.targets
+            sums.add(result.targets, {"loss": result.loss * result.targets, **result.metrics})
         if run.stop.poll():
-            return {}
-    run.stop.poll_soon()
-
-    steps = run.engine.steps
-    means = {f"val_{name}": total / targets for name, total in sums.items()}
-    if not math.isfinite(means.get("val_loss", 0)):
-        raise guard.diverged(f"The validation loss after {steps} steps is {means['val_loss']}.", last_good=steps)
-    if steps == 0:
-        run.summary["initial_val_loss"] = means.get("val_loss")
-    if steps > 0 or run.job.train.steps == 0:
-        run.summary |= means
-    return means
+            break
+    return sums

@@ -12,49 +12,25 @@ from typing import Any
 
 from colo.checkpoint import CheckpointSettings, ExportSettings
 from colo.checkpoint.folder import Checkpoint
-from colo.checkpoint.resume import RunIdentity, find_resumable
+from colo.checkpoint.resume import RunIdentity, find_evaluated, find_resumable
 from colo.data import Corpus, Data
-from colo.data.limits import MAX_BATCH_ROWS
+from colo.data.tokenizer import Chars
 from colo.engine import Engine, make_plan, prepare
 from colo.engine.setup import Setup
 from colo.errors import ColoError
 from colo.job.leaks import refuse_leaks
+from colo.job.settings import TrainSettings
 from colo.models.built import BuiltModel, ModelSource
 from colo.optim import SGD, AdamW, Schedule
 from colo.planner.plan import Plan
 from colo.tasks import Task, example_batch, load_corpus
 from colo.tasks.preview import show_corpus
+from colo.tasks.prompts import encode_prompts
 from colo.tracking import WandB
 
 logger = logging.getLogger(__name__)
 
-MODES = ("train", "plan", "check", "data")
-
-
-@dataclass(frozen=True)
-class TrainSettings:
-    """The `train.*` keys that the loop reads. `micro_batches`, `clip_norm`, `recompute` and `compile` go to `Setup`."""
-
-    steps: int = 100
-    batch_size: int = 16
-    log_every: int = 10
-    eval_every: int | None = 500  # None or 0: only at the start and the end
-    eval_at_start: bool = True
-    eval_rows: int | None = None  # None: the whole validation set
-    sample: bool = True
-    check_steps: int = 3  # for mode=check
-
-    def __post_init__(self) -> None:
-        optional = ("eval_every", "eval_rows")
-        least = {"steps": 0, "batch_size": 1, "log_every": 1, "eval_every": 0, "eval_rows": 1, "check_steps": 1}
-        for name, minimum in least.items():
-            value = getattr(self, name)
-            if value is None and name in optional:
-                continue
-            if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
-                raise ColoError(f"train.{name}={value} must be a whole number, {minimum} or more.")
-        if self.batch_size > MAX_BATCH_ROWS:
-            raise ColoError(f"train.batch_size={self.batch_size} is past the limit of {MAX_BATCH_ROWS:,}. Lower it.")
+MODES = ("train", "plan", "check", "data", "eval")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +61,13 @@ class Job:
         setup = dataclasses.replace(self.setup, targets=self.task.count_targets, metrics=self.task.metrics)
         object.__setattr__(self, "setup", setup)
         object.__setattr__(self, "run_dir", Path(self.run_dir).absolute())
+        if self.checkpoint.best is not None and not self.checkpoint.enabled:
+            raise ColoError("checkpoint.best needs checkpoints. Drop it, or drop checkpoint.enabled=false.")
+
+    @property
+    def optimizer(self) -> AdamW | SGD | None:
+        """What the engine is given. `mode=eval` builds no optimizer."""
+        return None if self.mode == "eval" else self.optim
 
 
 @dataclass(frozen=True)
@@ -105,7 +88,7 @@ class Ready:
         """Collective. Spreads the model over the ranks, and logs the plan and the model's notices."""
         job = self.job
         batch = self.corpus.example_batch(job.train.batch_size)
-        engine = prepare(built.module, job.optim, job.setup, example_batch=batch, weights=built.weights, plan=self.plan)
+        engine = prepare(built.module, job.optimizer, job.setup, example_batch=batch, weights=built.weights, plan=self.plan)
         logger.info("%s", engine.plan.summary())
         for notice in built.notices():
             logger.warning("%s", notice)
@@ -120,14 +103,17 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
     Under torchrun one rank calls this for the others, with `with_plan=False`.
     """
     corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
+    _require_data_to_suit(job, corpus)
     built = _build_model(job, corpus)
-    identity = RunIdentity(job.config, built.fingerprint(), corpus.fingerprint())
+    identity = RunIdentity(job.config, built.fingerprint(), corpus.fingerprint() | _alphabet_of(corpus))
     checkpoints = []
     if job.mode == "train":
-        checkpoints = find_resumable(job.run_dir, job.resume, identity, job.train.steps, job.checkpoint.allow_changes)
+        checkpoints = _find_resumable(job, identity, corpus)
+    elif job.mode == "eval":
+        checkpoints = find_evaluated(job.run_dir, job.resume, identity)
     plan = None
     if with_plan:
-        plan = make_plan(built.module, job.optim, job.setup, corpus.example_batch(job.train.batch_size))
+        plan = make_plan(built.module, job.optimizer, job.setup, corpus.example_batch(job.train.batch_size))
     return Ready(job, corpus, plan, identity, checkpoints)
 
 
@@ -149,6 +135,41 @@ def show_plan(job: Job) -> dict[str, Any]:
 def show_data(job: Job) -> dict[str, Any]:
     """`mode=data`: prints a few encoded rows, and the counts and lengths of all, which it returns. Builds no model."""
     return show_corpus(load_corpus(job.data, job.task, job.model, job.setup.seed))
+
+
+def _require_data_to_suit(job: Job, corpus: Corpus) -> None:
+    """Refuses the settings that this data cannot serve."""
+    if job.train.prompts:
+        encode_prompts(job.train.prompts, job.task, corpus)
+    need_validation = {"mode=eval": job.mode == "eval"}
+    if job.mode == "train":
+        need_validation["checkpoint.best"] = job.checkpoint.best is not None
+        need_validation["train.patience"] = job.train.patience is not None
+        if job.train.epochs is not None and not corpus.has_epochs:
+            raise ColoError("A mixture or a stream has no epochs. Set train.steps in place of train.epochs.")
+    for setting, is_set in need_validation.items():
+        if is_set and corpus.val_rows == 0:
+            raise ColoError(f"{setting} needs validation rows, and there are none. Set data.val_path or val_fraction.")
+
+
+def _alphabet_of(corpus: Corpus) -> dict[str, str]:
+    """`data.tokenizer=chars` numbers the characters that the data has, so other data can give an id another meaning."""
+    tokenizer = corpus.encoding.tokenizer
+    return {"alphabet": tokenizer.fingerprint()} if isinstance(tokenizer, Chars) else {}
+
+
+def _find_resumable(job: Job, identity: RunIdentity, corpus: Corpus) -> list[Checkpoint]:
+    end_position = job.train.end_position(corpus.train_rows)
+    steps = job.train.steps if end_position is None else 0
+    checkpoints = find_resumable(job.run_dir, job.resume, identity, steps, job.checkpoint.allow_changes)
+    if checkpoints and end_position is not None:
+        position = checkpoints[0].manifest["progress"]["position"]
+        if position > end_position:
+            raise ColoError(
+                f"train.epochs={job.train.epochs:g}, but {checkpoints[0].path} is already at epoch "
+                f"{position / corpus.train_rows:.4g}. Raise train.epochs, or start a new run in another hydra.run.dir."
+            )
+    return checkpoints
 
 
 def _build_model(job: Job, corpus: Corpus | None) -> BuiltModel:

@@ -7,12 +7,22 @@ from typing import Any
 
 from colo.checkpoint.folder import Checkpoint
 from colo.comm.peers import Peers
-from colo.engine import Engine
+from colo.engine import Engine, StepResult
 from colo.job.job import Job
+from colo.tasks import CausalLM, MaskedLM, Seq2Seq, Task
 from colo.tracking import memory
 from colo.tracking.files import read_metrics
 from colo.tracking.meter import Meter, Reading
 from colo.tracking.tracker import Tracker
+
+_LARGEST_LOG = 700  # the exponential of anything larger is past what a float holds
+
+
+def perplexity(task: Task, loss: float) -> float | None:
+    """The exponential of a loss that is a cross-entropy for each token. None for any other."""
+    if isinstance(task, CausalLM | MaskedLM | Seq2Seq) and loss < _LARGEST_LOG:
+        return math.exp(loss)
+    return None
 
 
 class Records:
@@ -30,12 +40,12 @@ class Records:
         self.tracker: Tracker | None = None  # on rank 0 only
         self.timeline: dict[str, Any] | None = None
 
-    def open(self, resumed: Checkpoint | None) -> None:
+    def open(self, resumed: Checkpoint | None, last_step: int) -> None:
         """Starts rank 0's tracker. A resumed run keeps the metrics up to its checkpoint, and drops later ones."""
         if self.peers.rank != 0:
             return
         history = []
-        if resumed is not None:
+        if resumed is not None and self.job.mode == "train":
             history = [row for row in read_metrics(resumed.run_dir) if row["step"] <= resumed.step]
         if history and history[-1]["step"] == self.engine.steps:
             # They stand if there is no step left to train.
@@ -47,29 +57,49 @@ class Records:
             config=self.job.config,
             plan=self.engine.plan,
             summary=self.summary,
-            steps=max(self.job.train.steps, self.engine.steps),
+            steps=max(last_step, self.engine.steps),
             history=history,
             wandb_state=self.wandb_state,
         )
         self.wandb_state = self.tracker.wandb.state
 
-    def metrics_row(self, reading: Reading, tokens: int, epoch: float) -> dict[str, Any]:
+    def metrics_row(self, reading: Reading, result: StepResult, tokens: int, epoch: float | None) -> dict[str, Any]:
         """Collective. One line of metrics.jsonl, without the validation figures."""
         row: dict[str, Any] = {"step": reading.step, "loss": reading.loss}
         if math.isfinite(reading.grad_norm):  # it is not after an overflow of fp16, and JSON has no infinity
             row["grad_norm"] = reading.grad_norm
-        if (rate := self.engine.optimizer.param_groups[0].get("lr")) is not None:
-            row["lr"] = float(rate)
+        row["mean_loss"] = self.meter.mean_loss()
+        if (value := perplexity(self.job.task, row["mean_loss"])) is not None:
+            row["perplexity"] = value
+        row |= self._rates()
         row |= self.meter.recent_speed()
         row["tokens"] = tokens
-        row["epoch"] = epoch
+        if epoch is not None:
+            row["epoch"] = epoch
         row["peak_memory_mib"] = self.peak_memory_mib()
         if self.engine.loss_scale:
             row["loss_scale"] = self.engine.loss_scale.value.item()
         self.timeline = self.engine.timeline()
         if self.timeline is not None:
             row["bubble"] = self.summary["bubble"] = self.timeline["bubble"]
+        for name, scalar in result.metrics.items():
+            if math.isfinite(value := scalar.item()):
+                is_taken = name in row or name.startswith("val_")
+                row[f"model_{name}" if is_taken else name] = value
         return row
+
+    def _rates(self) -> dict[str, float]:
+        """The first group's learning rate as `lr` and, where there are several groups, each under its name."""
+        groups = self.engine.optimizer.param_groups
+        rates = {}
+        for index, group in enumerate(groups):
+            if group.get("lr") is None:
+                continue  # the optimizer finds its own
+            if index == 0:
+                rates["lr"] = float(group["lr"])
+            if len(groups) > 1:
+                rates[f"lr/{group.get('name', index)}"] = float(group["lr"])
+        return rates
 
     def peak_memory_mib(self) -> float:
         """Collective. The largest rank's, to a tenth of a MiB."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from colo.checkpoint.checkpointer import Checkpointer
 from colo.comm.peers import Peers, SharedError
 from colo.data.corpus import Selection
 from colo.data.own_rows import OwnRows
+from colo.job.best import Best
 from colo.job.job import Ready
 from colo.job.messages import layout_names
 from colo.job.records import Records
@@ -39,7 +41,9 @@ class Run:
 
     def __init__(self, ready: Ready) -> None:
         self.job = ready.job
+        trains = self.job.mode == "train"
         self.corpus = ready.corpus
+        self.identity = ready.identity
         self.peers = Peers()
         self.stop = StopRequest(self.peers)
         self.idle_mib = memory.current_mib(torch.device(self.job.setup.device_type))
@@ -47,7 +51,8 @@ class Run:
         self.flops_per_token = functools.cache(self.built.flops_per_token)
         self.engine = ready.start_engine(self.built)
         # Before a checkpoint puts back the rates of its own step. An optimizer that finds its own rate has None.
-        self.base_rates = [group.get("lr") for group in self.engine.optimizer.param_groups]
+        groups = self.engine.optimizer.param_groups if self.engine.optimizer else []
+        self.base_rates = [group.get("lr") for group in groups]
 
         self.checkpoints = Checkpointer(self.engine, self.job.run_dir, self.job.checkpoint, ready.identity, self.peers)
         self.resumed = self.checkpoints.restore(ready.checkpoints)
@@ -56,7 +61,10 @@ class Run:
         if self.engine.loss_scale and "loss_scale" in progress:
             self.engine.loss_scale.load_state_dict(progress["loss_scale"])
         if self.resumed:
-            logger.info("Resuming from %s", self.resumed.path)
+            logger.info("Resuming from %s" if trains else "Evaluating %s", self.resumed.path)
+        self.end_position = self.job.train.end_position(self.corpus.train_rows) if trains else None
+        self.last_step = self._last_step()
+        self.best = Best(self.job, self.checkpoints, self.peers, self.resumed)
 
         self.summary: dict[str, Any] = {
             "status": "running",
@@ -67,8 +75,18 @@ class Run:
             "parameters": self.engine.parameter_count,
             "layout": layout_names(self.job.setup),
             "differences": self.checkpoints.differences(),
+            **self.best.summary(),
         }
-        self.records = Records(self.job, self.engine, self.peers, self.summary, progress.get("wandb", {}))
+        wandb_state = {}  # an evaluation is a W&B run of its own
+        if trains:
+            wandb_state = progress.get("wandb", {})
+            self._say_what_trains()
+        self.records = Records(self.job, self.engine, self.peers, self.summary, wandb_state)
+
+    @property
+    def epoch(self) -> float | None:
+        """How many times the training rows have been gone through. None for a mixture or a stream."""
+        return self.consumed.rows / self.corpus.train_rows if self.corpus.has_epochs else None
 
     def own_rows(self, selection: Selection, training: bool) -> OwnRows:
         """A global batch of which this rank builds only the rows that it will read."""
@@ -83,16 +101,39 @@ class Run:
             "initial_val_loss": self.summary["initial_val_loss"],
             "wandb": self.records.wandb_state,
         }
+        if self.best.standing.step is not None:
+            progress["best"] = self.best.state()
         if self.engine.loss_scale:
             progress["loss_scale"] = self.engine.loss_scale.state_dict()
         return progress
 
+    def save(self, *, background: bool = False, prune: bool = True) -> None:
+        """Collective. Saves a checkpoint of the present step, unless there is one."""
+        self.best.link()
+        self.checkpoints.save(self.progress(), background=background, prune=prune)
+
     def save_before_failing(self) -> str:
         """Saves and returns a sentence on the outcome. No older checkpoint is removed, since it may be better."""
         try:
-            self.checkpoints.save(self.progress(), prune=False)
+            self.save(prune=False)
         except SharedError as error:
             return str(error)
         if not self.checkpoints.up_to_date:
             return ""
         return f"The run is saved up to step {self.engine.steps}."
+
+    def _last_step(self) -> int:
+        if self.job.mode == "eval":
+            return self.engine.steps
+        if self.end_position is None:
+            return self.job.train.steps
+        # From the position, because a run that is given more epochs has already had a short batch.
+        rows_left = max(self.end_position - self.consumed.rows, 0)
+        return self.engine.steps + math.ceil(rows_left / self.job.train.batch_size)
+
+    def _say_what_trains(self) -> None:
+        shapes = self.engine.internals.inventory.trained_shapes().values()
+        trained = self.summary["trainable_parameters"] = sum(math.prod(shape) for shape in shapes)
+        total = self.engine.parameter_count
+        share = f"{100 * trained / max(total, 1):.3g}%"
+        logger.info("Training %s of %s parameters (%s) up to step %d.", f"{trained:,}", f"{total:,}", share, self.last_step)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,21 +12,27 @@ import torch
 
 from colo.data.own_rows import OwnRows
 from colo.engine import StepResult
+from colo.engine.average import averaged
 from colo.job import ending
 from colo.job.divergence import DivergenceGuard
-from colo.job.evaluation import evaluate, is_evaluated
+from colo.job.evaluation import is_evaluated, measure
 from colo.job.job import Ready
+from colo.job.profiling import StepProfiler
 from colo.job.run import Consumed, Run
+from colo.job.samples import log_samples
 
 logger = logging.getLogger(__name__)
 
 
 def train(ready: Ready) -> dict[str, Any]:
-    """Runs the job on this rank, and returns what summary.json holds. Rank 0's is the complete one."""
+    """Runs the job on this rank, and returns what summary.json holds. Rank 0's is the complete one.
+
+    Under `mode=eval` the loop has no step to take, so it only evaluates.
+    """
     run = Run(ready)
     with run.stop:
         try:
-            run.records.open(run.resumed)
+            run.records.open(run.resumed, run.last_step)
             _loop(run)
             ending.finish(run)
         except BaseException as error:
@@ -35,22 +42,20 @@ def train(ready: Ready) -> dict[str, Any]:
 
 
 def _loop(run: Run) -> None:
-    """Trains from the engine's present step to `train.steps`, or until a stop is granted."""
+    """Trains from the engine's present step to the last, or until a stop is granted or patience runs out."""
     engine = run.engine
-    settings = run.job.train
     guard = DivergenceGuard(run)
-    first, last = engine.steps + 1, settings.steps
-    # A finished run that is started again evaluates once more, to fill in its summary.
-    already_trained = engine.steps > 0 and engine.steps >= last
-    if already_trained or (engine.steps == 0 and settings.eval_at_start):
-        run.records.log({"step": engine.steps, **evaluate(run, guard)})
-    if run.stop.granted:
+    _evaluate_at_start(run, guard)
+    if run.stop.granted or run.best.out_of_patience:
         return
 
+    first, last = engine.steps + 1, run.last_step
+    profiler = StepProfiler(run)
     run.records.meter.restart_clock()
-    for step, batch in enumerate(_batches(run, last - engine.steps), first):
+    for step, batch in enumerate(_batches(run), first):
         _set_learning_rates(run, step)
-        result = engine.step(batch)
+        with profiler.around(step):
+            result = engine.step(batch)
         _record_step(run, step, batch, result)
         guard.note_step(step)
 
@@ -58,32 +63,86 @@ def _loop(run: Run) -> None:
         write_failed = run.checkpoints.failed or run.records.log_failure() is not None
         stopping = run.stop.poll(trouble=write_failed)
         evaluating = is_evaluated(run, step)
-        logged = stopping or evaluating or step in (first, last) or step % settings.log_every == 0
+        logged = stopping or evaluating or step in (first, last) or step % run.job.train.log_every == 0
         saving = run.checkpoints.due(step) and step < last  # `finish` saves the last
-        needs_results = logged or saving or run.records.meter.warming_up
+        needs_results = logged or saving or run.records.meter.warming_up or profiler.ends_with(step)
         if not needs_results and not _reading_is_free(engine.device):
             continue  # the host runs ahead of the GPU, and queues the next step
 
         reading = guard.read_results()
+        if profiler.ends_with(step):
+            profiler.write()
         if logged:
-            row = run.records.metrics_row(reading, run.consumed.tokens, run.consumed.rows / run.corpus.train_rows)
+            run.best.link()
+            row = run.records.metrics_row(reading, result, run.consumed.tokens, run.epoch)
             if evaluating and not stopping:
-                row |= evaluate(run, guard)
+                row |= _evaluate(run, guard)
             run.records.log(row)
-        if run.stop.granted:
-            return
+            _follow_best(run, row)
+        if run.stop.granted or run.best.out_of_patience:
+            break
         if saving:
-            run.checkpoints.save(run.progress(), background=True)
+            run.save(background=True)
         run.records.meter.restart_clock()
+    profiler.write()  # of a run that ends amid its traced steps
 
 
-def _batches(run: Run, count: int) -> Iterator[OwnRows]:
-    """The next `count` global batches. This rank's rows of each are built while the one before it trains."""
+def _evaluate_at_start(run: Run, guard: DivergenceGuard) -> None:
+    """Evaluates before the first step, where that is asked for or owed."""
+    step = run.engine.steps
+    if step == 0:
+        wanted = run.job.train.eval_at_start or run.job.mode == "eval"
+    else:
+        # A finished run that is started again evaluates once more, to fill in its summary.
+        finished = step >= run.last_step or run.best.out_of_patience
+        # A stop skips its step's evaluation, which an unbroken run would have counted towards the best.
+        wanted = finished or (is_evaluated(run, step) and run.best.has_missed(step))
+    if wanted:
+        figures = _evaluate(run, guard)
+        run.records.log({"step": step, **figures})
+        run.best.require_metric_in(figures)
+        _follow_best(run, figures)
+    elif run.job.checkpoint.best not in (None, "val_loss"):
+        # One batch shows which figures there are, so that a misspelt one is not found hours later.
+        run.best.require_metric_in(measure(run, run.job.train.batch_size))
+
+
+def _evaluate(run: Run, guard: DivergenceGuard) -> dict[str, float]:
+    """The validation figures, which also go into the summary. The samples are made along with them."""
+    step = run.engine.steps
+    with averaged(run.engine):
+        figures = measure(run, run.job.train.eval_rows)
+        is_finite = math.isfinite(figures.get("val_loss", 0))
+        if is_finite and not run.stop.granted:
+            log_samples(run)
+    if not is_finite:
+        raise guard.diverged(f"The validation loss after {step} steps is {figures['val_loss']}.", last_good=step)
+    if step == 0:
+        run.summary["initial_val_loss"] = figures.get("val_loss")
+    if step > 0 or run.last_step == 0:
+        run.summary |= figures
+    return figures
+
+
+def _follow_best(run: Run, row: dict[str, Any]) -> None:
+    """Counts the row's evaluation, if it has one, and saves a new best."""
+    figures = {name: value for name, value in row.items() if name.startswith("val_")}
+    if run.best.count(run.engine.steps, figures):
+        run.save(background=True)
+        run.best.link_later()
+    run.summary |= run.best.summary()
+
+
+def _batches(run: Run) -> Iterator[OwnRows]:
+    """The global batches that are left. This rank's rows of each are built while the one before it trains."""
     size = run.job.train.batch_size
+    count = run.last_step - run.engine.steps
     start = run.consumed.rows
+    end = start + count * size if run.end_position is None else run.end_position
 
     def build(index: int) -> OwnRows:
-        return run.own_rows(run.corpus.select_train(start + index * size, size), training=True)
+        position = start + index * size
+        return run.own_rows(run.corpus.select_train(position, min(size, end - position)), training=True)
 
     with ThreadPoolExecutor(1, thread_name_prefix="colo-batches") as thread:
         coming = None
@@ -96,7 +155,7 @@ def _batches(run: Run, count: int) -> Iterator[OwnRows]:
 
 def _set_learning_rates(run: Run, step: int) -> None:
     """The schedule is a function of the step alone, so it has no state to save."""
-    factor = run.job.lr_schedule(step, run.job.train.steps)
+    factor = run.job.lr_schedule(step, run.last_step)
     for group, rate in zip(run.engine.optimizer.param_groups, run.base_rates, strict=True):
         if rate is not None:
             group["lr"] = rate * factor
@@ -106,12 +165,12 @@ def _record_step(run: Run, step: int, batch: OwnRows, result: StepResult) -> Non
     """Counts a step without reading its results, which would wait for a GPU."""
     if not result.targets:
         logger.warning("No row of step %d has a target, so it changes nothing and its loss is given as 0.", step)
-    rows = run.job.train.batch_size
+    rows = len(batch.counts)
     tokens = batch.tokens
     run.consumed = Consumed(run.consumed.rows + rows, run.consumed.tokens + tokens)
     mean_row_length = max(tokens // rows, 1)
     flops = tokens * run.flops_per_token(mean_row_length)
-    run.records.meter.add(step, result.loss, result.grad_norm, tokens, flops)
+    run.records.meter.add(step, result.loss, result.grad_norm, tokens, flops, result.targets)
     if run.records.tracker is not None:
         run.records.tracker.progress.advance(step)
 

@@ -54,7 +54,7 @@ def in_child(function: Callable[[Job], T], job: Job) -> T:
     preload()
     # This process is idle meanwhile, so it imports what the ranks will need next.
     for_ranks = []
-    if job.logger is not None and job.mode == "train" and importlib.util.find_spec("wandb") is not None:
+    if job.logger is not None and job.mode in ("train", "eval") and importlib.util.find_spec("wandb") is not None:
         for_ranks.append("wandb")
     work = partial(_call_in_child, function, job, threads_per_rank(job.setup.mesh.size))
     return run_in_children(work, ["preparing the job"], meanwhile=partial(import_for_children, *for_ranks))

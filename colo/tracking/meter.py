@@ -39,6 +39,9 @@ class Meter:
         self._unread: list[tuple[int, torch.Tensor, torch.Tensor]] = []  # each step's number, loss and gradient norm
         self._unread_tokens = 0
         self._unread_flops = 0.0
+        self._unread_targets: list[int] = []  # of each step
+        self._loss_sum = 0.0  # over the targets since the last call of `mean_loss`
+        self._loss_targets = 0
         self._since_log = _StepTotals()
         self._warm_up = _StepTotals()
         self._steady = _StepTotals()  # every step after the warm-up
@@ -53,9 +56,10 @@ class Meter:
         """Leave out of the step time whatever was done since `read`, such as evaluating or saving."""
         self._started = time.perf_counter()
 
-    def add(self, step: int, loss: torch.Tensor, grad_norm: torch.Tensor, tokens: int, flops: float) -> None:
+    def add(self, step: int, loss: torch.Tensor, grad_norm: torch.Tensor, tokens: int, flops: float, targets: int = 1) -> None:
         """Note a step that the device may still be working on."""
         self._unread.append((step, loss, grad_norm))
+        self._unread_targets.append(targets)
         self._unread_tokens += tokens
         self._unread_flops += flops
 
@@ -65,6 +69,9 @@ class Meter:
         host_losses = torch.stack(losses).tolist()
         host_norms = torch.stack(norms).tolist()
         readings = list(map(Reading, steps, host_losses, host_norms))
+        for loss, targets in zip(host_losses, self._unread_targets, strict=True):
+            self._loss_sum += loss * targets
+            self._loss_targets += targets
 
         seconds = time.perf_counter() - self._started
         phase = self._warm_up if self.warming_up else self._steady
@@ -72,10 +79,18 @@ class Meter:
             totals.add(len(steps), seconds, self._unread_tokens, self._unread_flops)
 
         self._unread = []
+        self._unread_targets = []
         self._unread_tokens = 0
         self._unread_flops = 0.0
         self.restart_clock()
         return readings
+
+    def mean_loss(self) -> float:
+        """The mean over all targets of the steps that were read since the last call."""
+        mean = self._loss_sum / max(self._loss_targets, 1)
+        self._loss_sum = 0.0
+        self._loss_targets = 0
+        return mean
 
     def recent_speed(self) -> dict[str, float]:
         """The mean speed since the last call."""

@@ -76,7 +76,7 @@ def fixed_keys(overrides: Sequence[str]) -> frozenset[str]:
 
 def swept_overrides(overrides: Sequence[str], fixed: Collection[str]) -> list[str]:
     """Those of a job's overrides that tell it from the sweep's other jobs."""
-    return [override for override in overrides if _key_of(override) not in fixed]
+    return [override for override in overrides if key_of(override) not in fixed]
 
 
 def quote(text: str) -> str:
@@ -86,7 +86,7 @@ def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def _key_of(override: str) -> str:
+def key_of(override: str) -> str:
     """`optim`, of `+optim@package=sgd`."""
     key = override.lstrip("+~").partition("=")[0]
     return key.partition("@")[0]
@@ -120,3 +120,9 @@ def _parses(override: str) -> bool:
     except HydraException:
         return False
     return True
+
+
+def sets_steps_last(overrides: Sequence[str]) -> bool:
+    """Whether `train.steps` comes after any `train.epochs`. Each takes the other's place, so the later one counts."""
+    lengths = [key for key in map(key_of, overrides) if key in ("train.steps", "train.epochs")]
+    return lengths[-1:] == ["train.steps"]
