@@ -21,6 +21,7 @@ from colo.errors import ColoError
 # Format 2 may leave out frozen weights, or hold an average of the weights. A checkpoint with neither is still format 1.
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
+BEST = "best"  # beside the `step-N` folders, under `checkpoint.best`
 _NAME = re.compile(r"step-(\d+)")
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from colo.checkpoint import branching
-from colo.checkpoint.folder import MANIFEST, Checkpoint, Damaged, list_checkpoints
+from colo.checkpoint.folder import BEST, MANIFEST, Checkpoint, Damaged, list_checkpoints
 from colo.errors import ColoError
 
 logger = logging.getLogger(__name__)
@@ -64,8 +64,56 @@ def find_resumable(
     run_dir: Path, resume: str | None, identity: RunIdentity, steps: int, allow_changes: Sequence[str] = ()
 ) -> list[Checkpoint]:
     """The checkpoints to try, newest first; none for a new run. Refuses those of a different run."""
-    paths = _candidates(run_dir, resume)
-    checkpoints: list[Checkpoint] = []
+    checkpoints = _open_whole(_candidates(run_dir, resume))
+    if checkpoints:
+        newest = checkpoints[0]
+        _require_same_run(newest, identity, steps, allow_changes)
+        if 0 < steps < newest.step:
+            raise ColoError(
+                f"train.steps={steps}, but {newest.path} is already at step {newest.step}. "
+                f"Set train.steps to {newest.step} or more, or start a new run in another hydra.run.dir."
+            )
+    return checkpoints
+
+
+def find_evaluated(run_dir: Path, resume: str | None, identity: RunIdentity) -> list[Checkpoint]:
+    """For `mode=eval`: the checkpoint that `resume` names, or the one that its run exports. None without `resume`.
+
+    Only the model must be the same, and what its inputs and classes mean. The data may be any.
+    """
+    if (run_dir / "checkpoints").exists() or (run_dir / "export").exists():
+        raise ColoError(
+            f"mode=eval would overwrite the results of the run in {run_dir}. "
+            f"Name that run with resume={run_dir}, and drop hydra.run.dir or give another."
+        )
+    if resume is None:
+        return []
+    checkpoint = _open_whole(_candidates(run_dir, resume))[0]
+    names_a_run = checkpoint.path != Path(resume).expanduser().absolute()
+    keeps_best = _lookup(checkpoint.manifest, "identity.config.checkpoint.best") is not None
+    if names_a_run and keeps_best and (checkpoint.path.parent / BEST).is_dir():
+        (checkpoint,) = _open_whole([checkpoint.path.parent / BEST])
+
+    before = checkpoint.manifest["identity"]
+    changes = []
+    for change in _config_changes(before["config"], identity.config):
+        if change.key in ("task", "data.tokenizer") or _is_allowed(change.key, ["reparam"]):
+            changes.append(str(change))
+    changes += [f"{key} has changed" for key in _fingerprint_changes("model", before["model"], identity.model)]
+    for key in _fingerprint_changes("data", before["data"], identity.data):
+        if key in ("data.labels", "data.alphabet"):
+            changes.append(f"this data does not give the {key.removeprefix('data.')} of the run's")
+    if changes:
+        raise ColoError(
+            f"Cannot evaluate {checkpoint.path}: {'; '.join(changes[:5])}. "
+            "Keep the run's own model and data.path, and name other rows with data.val_path."
+        )
+    return [checkpoint]
+
+
+def _open_whole(paths: list[Path]) -> list[Checkpoint]:
+    """Those of the checkpoints that are not plainly damaged. It is an error if that leaves none of them."""
+    checkpoints = []
     damage = []
     for path in paths:
         try:
@@ -76,14 +124,6 @@ def find_resumable(
         raise nothing_whole(damage)
     for problem in damage:
         logger.warning("Skipping a damaged checkpoint: %s.", problem)
-    if checkpoints:
-        newest = checkpoints[0]
-        _require_same_run(newest, identity, steps, allow_changes)
-        if 0 < steps < newest.step:
-            raise ColoError(
-                f"train.steps={steps}, but {newest.path} is already at step {newest.step}. "
-                f"Set train.steps to {newest.step} or more, or start a new run in another hydra.run.dir."
-            )
     return checkpoints
 
 

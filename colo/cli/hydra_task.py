@@ -102,9 +102,11 @@ class HydraTask:
 
         resume_command = list(self.command_start)
         for override in overrides:
-            # The run goes on from its own checkpoints, wherever it first began.
             if not override.startswith("resume="):
                 resume_command.append(override)
+            elif config["resume"] is not None:
+                # The run goes on from its own checkpoints and its own config, wherever it first began.
+                resume_command.append(f"resume={quote(escaped(str(run_dir)))}")
 
         logger_config = config["logger"] or {}
         for key, value in (logger_defaults or {}).items():

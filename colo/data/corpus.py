@@ -141,6 +141,7 @@ class Corpus:
     # The tokens that end a trained answer or turn. A chat template's may differ from the tokenizer's own end token.
     stop_token_ids: tuple[int, ...] = ()
     id_limit: IdLimit = field(default_factory=IdLimit)  # shared with the splits whose ids are checked as they are read
+    has_conversations: bool = field(default=False, kw_only=True)  # whether rows went through a chat template
 
     @property
     def train_rows(self) -> int:

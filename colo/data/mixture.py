@@ -16,6 +16,7 @@ from torch import Tensor
 from colo.data.cache import Arrays, digest_of
 from colo.data.corpus import IGNORE, Corpus, CorpusSplit, Selection
 from colo.data.limits import require_batch_fits
+from colo.data.packing import STARTS
 
 _SOURCE = "source"  # the column in which a row of a mixture carries its source's number
 
@@ -79,6 +80,9 @@ class MixedSplit:
             widest.update(int(numbers[each]) for each in own_widest)
         return widest
 
+    def longest(self, name: str) -> int:
+        return max(split.longest(name) for split in self._splits.values())
+
 
 @dataclass(frozen=True)
 class Mixture(Corpus):
@@ -115,6 +119,7 @@ class Mixture(Corpus):
             shares_of(weights),
             tuple(keys),
             shifts=[0] * len(corpora),
+            has_conversations=any(corpus.has_conversations for corpus in corpora),
         )
 
     @property
@@ -176,6 +181,9 @@ class Mixture(Corpus):
             yield from Corpus.select_val(replace(self, val=val), size, limit)
 
     def collate(self, rows: Sequence[Arrays], seeds: Sequence[str]) -> dict[str, Tensor]:
+        if STARTS in rows[0]:
+            # Packed sequences are alike whatever their source, and only their task knows how to pad their positions.
+            return self.task.collate(rows, self.encoding, seeds)
         numbers_of: dict[int, list[int]] = {}
         for number, row in enumerate(rows):
             numbers_of.setdefault(int(row[_SOURCE][0]), []).append(number)
@@ -188,6 +196,8 @@ class Mixture(Corpus):
 
     def example_batch(self, size: int) -> dict[str, Tensor]:
         """The sources' examples in turn, starting with the widest."""
+        if "position_ids" in self.keys:  # they are packed
+            return max(self._corpora, key=lambda corpus: corpus.seq_len).example_batch(size)
         count = len(self.sources)
         require_batch_fits(size, self._join([corpus.example_batch(1) for corpus in self._corpora], np.arange(1)))
         each = -(-size // count)

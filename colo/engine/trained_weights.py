@@ -7,6 +7,7 @@ from torch import nn
 from colo.engine.setup import Setup
 from colo.errors import ColoError
 from colo.optim.groups import GroupedFactory, WeightFacts
+from colo.optim.muon import Muon
 from colo.optim.patterns import as_patterns, weights_matching
 from colo.parallel.updates.hidden import weight_kinds
 from colo.parallel.weights.inventory import Inventory
@@ -47,9 +48,11 @@ def settle_weights(model: nn.Module, setup: Setup, trains: bool = True) -> Inven
 def fit_optimizer(optimizer: OptimizerFactory, model: nn.Module, inventory: Inventory) -> OptimizerFactory:
     """A factory that forms its groups from this whole model, whichever of the weights it is then given.
 
-    A function of the user's own is returned as it is.
+    A function of the user's own is returned as it is, and so is a subclass with a `__call__` of its own.
     """
     if not isinstance(optimizer, GroupedFactory):
+        return optimizer
+    if type(optimizer).__call__ not in (GroupedFactory.__call__, Muon.__call__):
         return optimizer
     kinds = weight_kinds(model, inventory)
     facts = {}

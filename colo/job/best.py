@@ -15,14 +15,13 @@ from typing import Any
 
 from colo.checkpoint import folder
 from colo.checkpoint.checkpointer import Checkpointer
-from colo.checkpoint.folder import Checkpoint, Damaged
+from colo.checkpoint.folder import BEST, Checkpoint, Damaged
 from colo.comm.peers import Peers, SharedError
 from colo.errors import ColoError
 from colo.job.job import Job
+from colo.tracking.ranking import higher_is_better
 
 logger = logging.getLogger(__name__)
-
-BEST = "best"  # the folder's name in checkpoints/
 
 
 @dataclass
@@ -137,10 +136,6 @@ class Best:
                 _link_folder(source, self.path)
             return True
         return False
-
-
-def higher_is_better(metric: str) -> bool:
-    return "accuracy" in metric.partition("/")[0]
 
 
 def _step_in(path: Path) -> int | None:

@@ -20,9 +20,11 @@ from colo.engine.setup import Setup
 from colo.errors import ColoError
 from colo.job.leaks import refuse_leaks
 from colo.job.settings import TrainSettings
+from colo.job.starting_point import reading_checkpoints
 from colo.models.built import BuiltModel, ModelSource
-from colo.optim import SGD, AdamW, Schedule
+from colo.optim import Schedule
 from colo.planner.plan import Plan
+from colo.precision.update import OptimizerFactory
 from colo.tasks import Task, example_batch, load_corpus
 from colo.tasks.preview import show_corpus
 from colo.tasks.prompts import encode_prompts
@@ -41,7 +43,7 @@ class Job:
     model: ModelSource
     task: Task
     data: Data
-    optim: AdamW | SGD
+    optim: OptimizerFactory
     lr_schedule: Schedule
     run_dir: Path
     logger: WandB | None = None
@@ -60,12 +62,13 @@ class Job:
         # The engine knows nothing of tasks, so the task's way to count targets and metrics goes into its setup.
         setup = dataclasses.replace(self.setup, targets=self.task.count_targets, metrics=self.task.metrics)
         object.__setattr__(self, "setup", setup)
+        object.__setattr__(self, "model", reading_checkpoints(self.model, self.data.cache_dir))
         object.__setattr__(self, "run_dir", Path(self.run_dir).absolute())
         if self.checkpoint.best is not None and not self.checkpoint.enabled:
             raise ColoError("checkpoint.best needs checkpoints. Drop it, or drop checkpoint.enabled=false.")
 
     @property
-    def optimizer(self) -> AdamW | SGD | None:
+    def optimizer(self) -> OptimizerFactory | None:
         """What the engine is given. `mode=eval` builds no optimizer."""
         return None if self.mode == "eval" else self.optim
 
@@ -175,6 +178,8 @@ def _find_resumable(job: Job, identity: RunIdentity, corpus: Corpus) -> list[Che
 def _build_model(job: Job, corpus: Corpus | None) -> BuiltModel:
     """The job's model, in the mode that the job runs it in."""
     built = job.model.build(job.task, corpus, job.setup.seed)
+    if corpus is not None:
+        corpus.fit_to(built.module)
     if job.mode == "check":
         # No two layouts draw the same dropout masks.
         built.module.eval()

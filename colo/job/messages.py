@@ -8,7 +8,7 @@ from typing import Any
 
 from colo.engine.setup import Setup
 from colo.job.job import Job
-from colo.optim import SGD, AdamW
+from colo.optim import SGD, AdamW, Muon
 
 
 def divergence_message(job: Job, what: str, rate: Any, saved: str, latest: Path | None, earlier: Path | None) -> str:
@@ -18,7 +18,7 @@ def divergence_message(job: Job, what: str, rate: Any, saved: str, latest: Path 
     if the optimizer has one. `latest` is the newest checkpoint now, and `earlier` the newest before that save.
     """
     # A user's own optimizer may call its rate something else, or take it from its defaults.
-    has_lr_key = isinstance(job.optim, AdamW | SGD) or "lr" in (job.config.get("optim") or {})
+    has_lr_key = isinstance(job.optim, AdamW | SGD | Muon) or "lr" in (job.config.get("optim") or {})
     if has_lr_key:
         rate_name = key = "optim.lr"
     else:

@@ -60,6 +60,7 @@ class Records:
             steps=max(last_step, self.engine.steps),
             history=history,
             wandb_state=self.wandb_state,
+            resumed_dir=resumed.run_dir if resumed else None,
         )
         self.wandb_state = self.tracker.wandb.state
 

@@ -58,6 +58,8 @@ class Run:
         self.resumed = self.checkpoints.restore(ready.checkpoints)
         progress = self.resumed.manifest["progress"] if self.resumed else {}
         self.consumed = Consumed(progress.get("position", 0), progress.get("tokens", 0))
+        if trains and self.resumed:
+            self.corpus.restore(progress.get("data") or {"position": self.consumed.rows})
         if self.engine.loss_scale and "loss_scale" in progress:
             self.engine.loss_scale.load_state_dict(progress["loss_scale"])
         if self.resumed:
@@ -98,6 +100,8 @@ class Run:
         progress = {
             "position": self.consumed.rows,
             "tokens": self.consumed.tokens,
+            "last_step": self.last_step,
+            "data": self.corpus.state(self.consumed.rows),
             "initial_val_loss": self.summary["initial_val_loss"],
             "wandb": self.records.wandb_state,
         }

@@ -19,7 +19,7 @@ from colo.job.evaluation import is_evaluated, measure
 from colo.job.job import Ready
 from colo.job.profiling import StepProfiler
 from colo.job.run import Consumed, Run
-from colo.job.samples import log_samples
+from colo.job.samples import complete_prompts, log_samples
 
 logger = logging.getLogger(__name__)
 
@@ -102,8 +102,10 @@ def _evaluate_at_start(run: Run, guard: DivergenceGuard) -> None:
         run.records.log({"step": step, **figures})
         run.best.require_metric_in(figures)
         _follow_best(run, figures)
-    elif run.job.checkpoint.best not in (None, "val_loss"):
-        # One batch shows which figures there are, so that a misspelt one is not found hours later.
+        return
+    # A misspelt figure, or a model that cannot write, is not to be found out hours later.
+    complete_prompts(run, most_tokens=1)
+    if run.job.checkpoint.best not in (None, "val_loss"):
         run.best.require_metric_in(measure(run, run.job.train.batch_size))
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from colo import compat
 from colo.data import Corpus
 from colo.data.cache import digest_of
 from colo.data.packing import STARTS
@@ -44,7 +43,7 @@ class BuiltModel(ABC):
         self._size = sum(weight.numel() for weight in module.parameters())
         self._fingerprint = {"class": type(module).__name__, "parameters": self._size, "shapes": digest_of(shapes)}
         self._state_names = list(module.state_dict())
-        self._notices = _micro_batch_notices(module)
+        self._notices = _router_notices(module)
         self._cost = flops.token_cost(module)
         if corpus is not None and isinstance(corpus.task, PackedCausalLM):
             most_rows = max(split.longest(STARTS) for split in (corpus.train, corpus.val) if split is not None)
@@ -146,18 +145,12 @@ class ModelSource(ABC):
         """The model for this task. `corpus` is None when planning without data."""
 
 
-def _micro_batch_notices(module: nn.Module) -> list[str]:
-    """Warnings of the layers whose result depends on which rows share a micro-batch."""
-    notices = []
-    depends = "so results depend on the mesh and on train.micro_batches."
-    if count := sum(compat.is_batch_norm(each) for each in module.modules()):
-        notices.append(f"The model has {count} batch norm layers. Their statistics are a micro-batch's, {depends}")
+def _router_notices(module: nn.Module) -> list[str]:
+    """A warning for a mixture of experts whose config has turned its balancing loss off, as most published ones have."""
     config = getattr(module, "config", None)
-    if getattr(config, "output_router_logits", False):
-        notices.append(f"The router's auxiliary loss is worked out on each micro-batch, {depends}")
-    elif hasattr(config, "output_router_logits"):
-        notices.append(
-            "The router's auxiliary loss is off, so nothing balances the experts. With "
-            f"+model.config.output_router_logits=true it is worked out on each micro-batch, {depends}"
-        )
-    return notices
+    if getattr(config, "output_router_logits", True):
+        return []
+    return [
+        "The router's auxiliary loss is off, so nothing balances the experts. "
+        "Turn it on with +model.config.output_router_logits=true."
+    ]

@@ -52,8 +52,9 @@ def keep_rows_apart(model: nn.Module, most_rows: int, pad_id: int) -> list[str]:
     needs_positions = positions is not None and positions.default is positions.empty
 
     def run(forward: Callable[..., Any], /, *args: Any, **batch: Any) -> Any:
-        if batch.get("position_ids") is None:
-            if needs_positions:
+        # Generation has positions too, of one text in each sequence, but no labels.
+        if batch.get("position_ids") is None or "labels" not in batch:
+            if needs_positions and batch.get("position_ids") is None:
                 batch["position_ids"] = torch.ones_like(batch["input_ids"]).cumsum(1) - 1
             return forward(*args, **batch)
         if switched and batch.get("output_router_logits", routes_with_a_loss(model)):

@@ -19,6 +19,7 @@ from colo.tasks.classification import ImageClassification
 from colo.tasks.inputs import CachedInput, Input, ShardInput, holds_shards
 from colo.tasks.labels import number_classes
 from colo.tasks.language import MaskedLM
+from colo.tasks.messages import is_conversation
 from colo.tasks.packing import pack_corpus
 from colo.tasks.report import report_mixture
 from colo.tasks.streaming import StreamInput
@@ -45,6 +46,9 @@ def _load_each(data: Data, sources: list[Data], task: Task, model: Model, seed: 
     encodings = choose_encodings(data, task, model, limits, inputs)
     id_limit = IdLimit.of(limits.vocab_size)
     corpora = [each.load(task, encoding, seed, id_limit) for each, encoding in zip(inputs, encodings, strict=True)]
+    for number, each in enumerate(inputs):
+        if each.kind == "answers" and is_conversation(each.readers[0].first):
+            corpora[number] = replace(corpora[number], has_conversations=True)
     if isinstance(inputs[0], CachedInput) and corpora[0].train.store.facts["labels"]:
         corpora = _with_classes(corpora, limits, inputs[0].readers[0].first.classes)
 

@@ -24,6 +24,12 @@ _LOWER_IS_BETTER = re.compile(r"(^|_)(loss|error)($|_)")
 _NOT_FIGURES = ("format_version", "step", "signal", "seed")
 
 
+def higher_is_better(metric: str) -> bool:
+    """Going by the words in its name."""
+    name = metric.partition("/")[0]  # what follows the slash is the user's name for a source
+    return bool(_HIGHER_IS_BETTER.search(name)) and not _LOWER_IS_BETTER.search(name)
+
+
 @dataclass
 class JobOutcome:
     """How one job of a sweep ended."""
@@ -68,8 +74,7 @@ class Ranking:
     def maximises(self) -> bool:
         if self.goal is not None:
             return self.goal == "max"
-        name = (self.metric or "").partition("/")[0]  # what follows the slash is the user's name for a source
-        return bool(_HIGHER_IS_BETTER.search(name)) and not _LOWER_IS_BETTER.search(name)
+        return higher_is_better(self.metric or "")
 
     def metric_for(self, jobs: Sequence[JobOutcome]) -> str:
         """The metric that was named, or else the first of the usual ones that a finished job has."""

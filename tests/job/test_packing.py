@@ -244,3 +244,13 @@ def _refusal(ready):
 def test_a_model_that_packing_would_change_is_refused_on_every_rank(tmp_path, kind, layout, reason):
     messages = run_on_ranks(2, _refusal, get_ready(packed_job(tmp_path, kind, mesh=2, **layout)))
     assert all(reason in message for message in messages), messages
+
+
+def test_a_packed_mixture_of_sources_of_two_lengths_learns_what_its_rows_teach_alone(tmp_path):
+    kind = "a sliding window"
+    job = packed_job(tmp_path, kind, mesh=2, parallel="zero")
+    short = tmp_path / "short.jsonl"
+    short.write_text("".join(json.dumps(row) + "\n" for row in ROWS if len(row["labels"]) < 7))
+    mix = [{"path": job.data.path, "weight": 2}, {"path": str(short), "seq_len": 13}]
+    data = dataclasses.replace(job.data, path=None, mix=mix)
+    run_on_ranks(2, _matches, get_ready(dataclasses.replace(job, data=data)), kind)

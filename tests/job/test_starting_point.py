@@ -41,7 +41,7 @@ def train(run_dir, model, data, reparam=None, **settings):
     config = {"model": section(model), "task": section(CausalLM()), "reparam": section(reparam), "seed": 0}
     config["data"] = {"tokenizer": data.tokenizer, "chat_template": data.chat_template}
     job = make_job(run_dir, data, **{"steps": 2, "reparam": reparam, "config": config, **settings})
-    return run(dataclasses.replace(job, model=reading_checkpoints(model)))
+    return run(dataclasses.replace(job, model=model))
 
 
 def build(name, **settings):

@@ -118,15 +118,12 @@ def test_flops_agree_with_torchs_count(tmp_path, name):
     assert estimate == pytest.approx(3 * counter.get_total_flops(), rel=0.01)
 
 
-@pytest.mark.parametrize(
-    "name, config, said",
-    [("resnet", {}, "batch norm"), ("mixtral", {"output_router_logits": True}, "auxiliary loss is worked out")],
-)
-def test_maths_that_depends_on_the_micro_batch_is_announced(tmp_path, name, config, said):
-    task, model = family(name)
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_balancing_loss_that_is_off_is_announced(tmp_path, is_on):
+    task, model = family("mixtral")
     model.config.save_pretrained(tmp_path)
-    (notice,) = HuggingFace(str(tmp_path), config=config).build(task, None, 0).notices()
-    assert said in notice and "micro_batches" in notice
+    notices = HuggingFace(str(tmp_path), config={"output_router_logits": is_on}).build(task, None, 0).notices()
+    assert ["nothing balances the experts" in notice for notice in notices] == ([] if is_on else [True])
 
 
 @pytest.mark.parametrize(

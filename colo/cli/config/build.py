@@ -139,6 +139,8 @@ def _validate_section(name: str, values: Any) -> dict[str, Any] | None:
     if name == "optim" and (kind := optimizer_class(values)):
         return check_optimizer_class(kind, values)
     schema = Schema.of(locate(values["_target_"], name))
+    if name == "model" and not _is_model_source(values):
+        schema.keys.setdefault("start_from", ConfigKey(str | None, default=None))
     if name == "train":
         setup_keys = Schema.of(Setup).keys
         for key in _TRAIN_KEYS_OF_SETUP:
@@ -150,16 +152,26 @@ def _component(section: str, values: dict[str, Any] | None) -> Any:
     """The object that a section describes."""
     if values is None:
         return None
-    if section == "model":
-        target = locate(values["_target_"], section)
-        is_model_source = isinstance(target, type) and issubclass(target, ModelSource)
-        if not is_model_source:
-            # A user's own module is constructed later, nested ones included, on every rank and under the seed.
+    if section == "model" and not _is_model_source(values):
+        # A user's own module is constructed later, nested ones included, on every rank and under the seed.
+        if _takes_start_from(values):
             return Custom(functools.partial(_construct, values))
+        arguments = {key: value for key, value in values.items() if key != "start_from"}
+        return Custom(functools.partial(_construct, arguments), values.get("start_from"))
     if section == "optim" and (kind := optimizer_class(values)):
         arguments = {key: value for key, value in values.items() if key != "_target_"}
         return factory_for(kind, _construct(arguments))
     return _construct(values)
+
+
+def _is_model_source(values: dict[str, Any]) -> bool:
+    target = locate(values["_target_"], "model")
+    return isinstance(target, type) and issubclass(target, ModelSource)
+
+
+def _takes_start_from(values: dict[str, Any]) -> bool:
+    """A user's constructor that has an argument of this name keeps it."""
+    return "start_from" in Schema.of(locate(values["_target_"], "model")).keys
 
 
 def _construct(values: dict[str, Any]) -> Any:

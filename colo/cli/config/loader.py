@@ -28,7 +28,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
-from colo.cli.config.overrides import fixed_keys, leave_checks_to_schema, make_parseable, swept_overrides
+from colo.cli.config.overrides import fixed_keys, leave_checks_to_schema, make_parseable, sets_steps_last, swept_overrides
+from colo.cli.config.resumed import inherit_config
 from colo.cli.config.schema import Schema, locate, missing_key, unknown_key
 from colo.cli.config.sweep_keys import ranking_of, steer_sweeper
 from colo.errors import ColoError
@@ -43,8 +44,9 @@ _CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent /
 class ConfigLoader(ConfigLoaderImpl):
     """Hydra's loader, which also completes each section from its constructor's signature and names a sweep's jobs."""
 
-    def __init__(self, search_path: ConfigSearchPath) -> None:
+    def __init__(self, search_path: ConfigSearchPath, has_own_configs: bool = False) -> None:
         super().__init__(search_path)
+        self._has_own_configs = has_own_configs  # a user's primary config describes a whole run, even a resumed one
         self.sweep_config: DictConfig | None = None  # what a sweep's jobs are derived from, once the first one is
         # The value of `${start:}`. The random part keeps apart two runs that start in the same second.
         start = f"{time.strftime('%Y-%m-%d/%H-%M-%S')}-{secrets.token_hex(2)}"
@@ -77,7 +79,11 @@ class ConfigLoader(ConfigLoaderImpl):
             # Sweepers and the resume command should see what was typed.
             as_typed = dict(zip(passed, typed, strict=True))
             config.hydra.overrides.task = [as_typed[override] for override in unresolved(config.hydra.overrides.task)]
+            if config_name == "config" and not self._has_own_configs:
+                inherit_config(config, typed)
             _add_defaults(config)
+            if sets_steps_last(typed) and "epochs" in config.train:
+                config.train.epochs = None
             ranking = ranking_of(config, config.hydra.sweeper)
             if run_mode == RunMode.MULTIRUN:
                 steer_sweeper(config.hydra.sweeper, ranking, typed)
@@ -121,7 +127,7 @@ def make_hydra(config_path: str | None, config_dir: str | None) -> tuple[Hydra, 
         if not Path(folder).is_dir():
             raise ColoError(f"{flag} {folder} is not a folder. Name the folder that holds your configs.")
         search_path.prepend("command-line", f"file://{Path(folder).absolute()}", SearchPathQuery(provider=before))
-    loader = ConfigLoader(search_path)
+    loader = ConfigLoader(search_path, has_own_configs=config_path is not None)
     return Hydra(task_name="train", config_loader=loader), loader
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from colo.engine.trained_weights import fit_optimizer, settle_weights
 from colo.errors import ColoError
 from colo.job.check.shelf import Shelf
 from colo.job.check.streaming import placeholders, streamed
@@ -33,8 +34,8 @@ class PlainModel:
         built = ready.build_model()
         self._model = built.module.eval()
         self.notices = built.notices()
-        if self._job.setup.reparam is not None:
-            self._job.setup.reparam.apply(self._model, seed=self._job.setup.seed)
+        inventory = settle_weights(self._model, self._job.setup)
+        self._make_optimizer = fit_optimizer(self._job.optim, self._model, inventory)
         self._shelf = Shelf(self._job.run_dir)
 
         self.parameters: dict[str, nn.Parameter] = _by_saved_name(self._model, self._model.named_parameters())
@@ -45,6 +46,7 @@ class PlainModel:
         self.buffers: dict[str, Tensor] = _by_saved_name(self._model, self._model.named_buffers())
 
         self._has_gradient: set[str] = set()
+        self.orthogonalized: set[str] = set()  # the weights that Muon has stepped
         self._state_keys: dict[str, list[str]] = {}  # of each weight's optimizer state, such as "exp_avg"
         for name in self.trained:
             self.parameters[name].register_post_accumulate_grad_hook(functools.partial(self._shelve_gradient, name))
@@ -87,10 +89,12 @@ class PlainModel:
         if self._job.setup.clip_norm is not None:
             nn.utils.clip_grads_with_norm_([weight], self._job.setup.clip_norm, torch.tensor(grad_norm))
 
-        optimizer = self._job.optim([(name, weight)])
+        optimizer = self._make_optimizer([(name, weight)])
         for key in self._state_keys.get(name, ()):
             optimizer.state[weight][key] = self._shelf.get(("state", name, key))
         optimizer.step()
+        if any(group.get("ns_steps") for group in optimizer.param_groups if group["params"]):
+            self.orthogonalized.add(name)
 
         self._state_keys[name] = []
         for key, value in optimizer.state.pop(weight, {}).items():

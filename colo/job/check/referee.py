@@ -43,6 +43,7 @@ _BF16 = _ErrorBounds(loss=2e-2, grad_norm=0.05, gradient=0.2, size=_root_mean_sq
 _LOSS_FLOOR = 2e-5  # an absolute error that the loss may have on top of its share
 # Both optimizers are given the same fp32 gradients, so this holds in any precision.
 _UPDATE_BOUND = 1e-3
+_MUON_UPDATE_BOUND = 0.2  # its iteration runs in bf16, and magnifies one flipped bit of the gradient
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,8 @@ class Referee:
             update = self._update_sizes[name]
             error = _largest(updated - expected)
             rounding = 2 * torch.finfo(torch.float32).eps * _largest(expected)
-            if not error <= _UPDATE_BOUND * update + rounding:
+            bound = _MUON_UPDATE_BOUND if name in self._plain.orthogonalized else _UPDATE_BOUND
+            if not error <= bound * update + rounding:
                 raise self._differs(step, f"the update of {name}, of up to {update:.2g}, is off by {error:.2g}")
         row = self._steps[-1]
         print(
