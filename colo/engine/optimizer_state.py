@@ -98,7 +98,7 @@ class OptimizerState:
         return shards
 
     def is_saved_here(self, name: str) -> bool:
-        """False on all but the first of the owners that a weight's replicas have. Each takes itself for the only one."""
+        """False on all but the first of the owners of a weight's replicas. Each takes itself for the only one."""
         return name not in self._owners or self._weights[name].shard().primary
 
     def values(self) -> Values:

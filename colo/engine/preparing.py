@@ -15,10 +15,10 @@ from colo.comm.mesh import world_size
 from colo.comm.peers import Peers
 from colo.engine.engine import Engine
 from colo.engine.planning import plan_for
-from colo.engine.trained_weights import fit_optimizer, settle_weights
 from colo.engine.programs import Programs
 from colo.engine.setup import Setup
 from colo.engine.starting_weights import starting_values
+from colo.engine.trained_weights import fit_optimizer, settle_weights
 from colo.errors import ColoError
 from colo.parallel import FSDP, blocks
 from colo.parallel.fsdp import FullyShardedModel
@@ -28,9 +28,9 @@ from colo.parallel.recomputation import recompute
 from colo.parallel.updates.muon import MuonUpdater
 from colo.parallel.updates.whole_weights import WholeWeightUpdater
 from colo.parallel.weights.weight import Weight
-from colo.precision.average import WeightAverage
 from colo.pipeline import host_values, transport
 from colo.planner.plan import Plan
+from colo.precision.average import WeightAverage
 from colo.precision.stores import Memory
 from colo.precision.update import OptimizerFactory, Updater
 from colo.tensor.modules import find_blocks

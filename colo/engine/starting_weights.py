@@ -50,7 +50,12 @@ class StartingValues:
     """A tensor on the meta device is read from the source. Any other already holds its value."""
 
     def __init__(
-        self, model: nn.Module, inventory: Inventory, source: Callable[[str], Tensor] | None, seed: int, device: torch.device
+        self,
+        model: nn.Module,
+        inventory: Inventory,
+        source: Callable[[str], Tensor] | None,
+        seed: int,
+        device: torch.device,
     ) -> None:
         self._model = model
         self._derived = inventory.derived

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 
 from colo.data import Corpus
@@ -16,11 +15,12 @@ class _Sums:
     """The loss and the metrics, each summed over some targets."""
 
     targets: int = 0
-    totals: Counter[str] = field(default_factory=Counter)
+    totals: dict[str, float] = field(default_factory=dict)
 
     def add(self, targets: int, totals: dict[str, float]) -> None:
         self.targets += targets
-        self.totals.update(totals)
+        for name, total in totals.items():
+            self.totals[name] = self.totals.get(name, 0.0) + total
 
 
 def is_evaluated(run: Run, step: int) -> bool:

@@ -91,7 +91,9 @@ class Ready:
         """Collective. Spreads the model over the ranks, and logs the plan and the model's notices."""
         job = self.job
         batch = self.corpus.example_batch(job.train.batch_size)
-        engine = prepare(built.module, job.optimizer, job.setup, example_batch=batch, weights=built.weights, plan=self.plan)
+        engine = prepare(
+            built.module, job.optimizer, job.setup, example_batch=batch, weights=built.weights, plan=self.plan
+        )
         logger.info("%s", engine.plan.summary())
         for notice in built.notices():
             logger.warning("%s", notice)

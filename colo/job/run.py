@@ -140,4 +140,6 @@ class Run:
         trained = self.summary["trainable_parameters"] = sum(math.prod(shape) for shape in shapes)
         total = self.engine.parameter_count
         share = f"{100 * trained / max(total, 1):.3g}%"
-        logger.info("Training %s of %s parameters (%s) up to step %d.", f"{trained:,}", f"{total:,}", share, self.last_step)
+        logger.info(
+            "Training %s of %s parameters (%s) up to step %d.", f"{trained:,}", f"{total:,}", share, self.last_step
+        )

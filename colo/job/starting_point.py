@@ -56,11 +56,12 @@ class _EarlierRun:
     @cached_property
     def model(self) -> HuggingFace | None:
         """The model that it started from, if that was one with files."""
-        section = dict(self.config.get("model") or {})
+        section: dict[str, Any] = dict(self.config.get("model") or {})
         if not str(section.pop("_target_", "")).endswith(".HuggingFace"):
             return None
         # Whether to run a model's code is for this run's user to say.
-        model = HuggingFace(**section | {"trust_remote_code": self._trust_remote_code})
+        section["trust_remote_code"] = self._trust_remote_code
+        model = HuggingFace(**section)
         source = reading_checkpoints(model, self._cache_dir)
         assert isinstance(source, HuggingFace)
         try:

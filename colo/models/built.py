@@ -146,7 +146,7 @@ class ModelSource(ABC):
 
 
 def _router_notices(module: nn.Module) -> list[str]:
-    """A warning for a mixture of experts whose config has turned its balancing loss off, as most published ones have."""
+    """A warning for a mixture of experts whose config turns its balancing loss off, as most published ones do."""
     config = getattr(module, "config", None)
     if getattr(config, "output_router_logits", True):
         return []

@@ -99,7 +99,9 @@ class _UnbuiltMask:
     def build(self) -> Tensor:
         from transformers.masking_utils import sdpa_mask
 
-        return sdpa_mask(**{**self.arguments, "allow_is_causal_skip": False})
+        mask = sdpa_mask(**{**self.arguments, "allow_is_causal_skip": False})
+        assert mask is not None
+        return mask
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

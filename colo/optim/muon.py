@@ -103,7 +103,7 @@ class Muon(GroupedFactory):
 
 
 class MuonWithAdamW(torch.optim.AdamW):
-    """An AdamW that leaves to Muon the groups in which `muon` is true. In one that is `stacked`, dim 0 counts experts."""
+    """An AdamW that leaves to Muon the groups in which `muon` is true. In a `stacked` one, dim 0 counts experts."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # AdamW's own would look for a step count in the state of Muon's weights.

@@ -3,21 +3,22 @@
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from colo.errors import ColoError
 
 
-def as_patterns(key: str, value: object) -> tuple[str, ...]:
+def as_patterns(key: str, value: Any) -> tuple[str, ...]:
     """The value of the config key `key`, which is one pattern or a list of them, as a tuple."""
     is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-    patterns = tuple(value) if is_list else (value,)  # type: ignore[arg-type]
+    patterns: tuple[Any, ...] = tuple(value) if is_list else (value,)
     if not all(isinstance(pattern, str) and pattern for pattern in patterns):
         raise ColoError(f"{key} is {value!r}. Give a name, a pattern such as '*.bias', or a list of them.")
     return patterns
 
 
 def weights_matching(key: str, pattern: str, names: Mapping[str, Sequence[str]]) -> list[str]:
-    """The weights that fit `pattern`, or lie in a module that does. `names` has each weight's names: a tie gives several.
+    """The weights that fit `pattern`, or lie in a module that does. `names` has all the names of each weight.
 
     A pattern that fits nothing from the start of a name is tried as an ending. One that still fits nothing is refused.
     """

@@ -56,7 +56,9 @@ class Meter:
         """Leave out of the step time whatever was done since `read`, such as evaluating or saving."""
         self._started = time.perf_counter()
 
-    def add(self, step: int, loss: torch.Tensor, grad_norm: torch.Tensor, tokens: int, flops: float, targets: int = 1) -> None:
+    def add(
+        self, step: int, loss: torch.Tensor, grad_norm: torch.Tensor, tokens: int, flops: float, targets: int = 1
+    ) -> None:
         """Note a step that the device may still be working on."""
         self._unread.append((step, loss, grad_norm))
         self._unread_targets.append(targets)

@@ -50,11 +50,15 @@ def test_one_changed_element_of_the_base_is_found_whatever_the_precision(tmp_pat
     changed = weights["model.layers.0.mlp.up_proj.weight"]
     changed[20, 20] = torch.nextafter(changed[20, 20], torch.tensor(1.0))
     save_file(weights, tmp_path / "base/model.safetensors", {"format": "pt"})
-    with pytest.raises(ColoError, match="base model has changed.*up_proj|holds another model"):
+    with pytest.raises(ColoError, match=r"base model has changed.*up_proj|holds another model"):
         jobs.run(job(steps=3))
 
 
 def test_frozen_weights_that_no_file_holds_are_saved(tmp_path, make_job):
-    jobs.run(make_job(tmp_path / "run", steps=1, freeze="layers.0", model=HuggingFace(str(tmp_path / "base"), pretrained=False)))
+    jobs.run(
+        make_job(
+            tmp_path / "run", steps=1, freeze="layers.0", model=HuggingFace(str(tmp_path / "base"), pretrained=False)
+        )
+    )
     weights, version = stored(tmp_path / "run", 1)
     assert "model.layers.0.mlp.up_proj.weight" in weights and version == 1

@@ -34,14 +34,20 @@ def first(tmp_path_factory):
 
 def test_alone_it_gives_the_runs_config_without_what_was_meant_for_one_command(first):
     checkpoint = first.config["checkpoint"] | {"allow_changes": []}
-    assert config_of(f"resume={first.run_dir}") == first.config | {"resume": str(first.run_dir), "checkpoint": checkpoint}
+    assert config_of(f"resume={first.run_dir}") == first.config | {
+        "resume": str(first.run_dir),
+        "checkpoint": checkpoint,
+    }
 
 
 def test_a_key_changes_one_value_and_a_group_its_whole_section(first):
     config = config_of(f"resume={first.run_dir}", "optim.lr=0.3", "precision=fp32", "mesh=2x4", "train.steps=7")
     assert config["optim"] == first.config["optim"] | {"lr": 0.3}
     assert config["precision"] == config_of()["precision"]
-    assert (config["mesh"], config["parallel"], config["pipeline"]) == ("2x4", *map(first.config.get, ("parallel", "pipeline")))
+    assert (config["mesh"], config["parallel"], config["pipeline"]) == (
+        "2x4",
+        *map(first.config.get, ("parallel", "pipeline")),
+    )
     assert (config["train"]["steps"], config["train"]["epochs"]) == (7, None)
 
 

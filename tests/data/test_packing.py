@@ -74,7 +74,10 @@ def test_the_documents_of_a_text_start_again_in_the_same_windows(tmp_path):
     texts = [{"text": "abcdefghijklmnopq"[: 3 + number * 5 % 14]} for number in range(40)]
     plain, parted = (load(tmp_path, texts, seq_len=16, val_fraction=0.2, pack=pack) for pack in (False, True))
     end = plain.encoding.tokenizer.eos_id
-    for theirs, ours in ([each.train_batch(0, 9) for each in (plain, parted)], map(next, (plain.val_batches(4), parted.val_batches(4)))):
+    for theirs, ours in (
+        [each.train_batch(0, 9) for each in (plain, parted)],
+        map(next, (plain.val_batches(4), parted.val_batches(4))),
+    ):
         assert torch.equal(theirs["input_ids"], ours["input_ids"])
         is_start = torch.nn.functional.pad(ours["input_ids"][:, :-1] == end, (1, 0), value=True)
         assert is_start[:, 1:].any() and torch.equal(ours["position_ids"] == 0, is_start)

@@ -61,7 +61,7 @@ def test_a_run_that_is_given_more_epochs_goes_on_from_the_row_after_its_short_ba
     run(job(epochs=1))
     run(job(epochs=2.5, mesh=2))
     assert [round(7 * epoch) for epoch in metrics(tmp_path / "run", "epoch")] == [4, 7, 11, 15, 18]
-    with pytest.raises(ColoError, match="train.epochs=2, but .* is already at epoch 2.571"):
+    with pytest.raises(ColoError, match=r"train.epochs=2, but .* is already at epoch 2.571"):
         get_ready(job(epochs=2))
 
 
@@ -85,7 +85,14 @@ def test_a_line_has_the_mean_loss_of_all_targets_since_the_last_one(tmp_path):
 def overfitting_job(run_dir, data, patience=3, steps=30, **settings):
     """Eight training rows, and a validation set that has some of them: its loss falls, and then rises."""
     job = make_job(
-        run_dir, data, steps=steps, eval_every=2, patience=patience, optim=SGD(lr=1.0), lr_schedule=Constant(), **settings
+        run_dir,
+        data,
+        steps=steps,
+        eval_every=2,
+        patience=patience,
+        optim=SGD(lr=1.0),
+        lr_schedule=Constant(),
+        **settings,
     )
     return dataclasses.replace(job, checkpoint=CheckpointSettings(every=1, keep=1, best="val_loss"))
 
@@ -173,7 +180,7 @@ def test_mode_eval_without_a_run_gives_the_models_own_loss(tmp_path):
 @pytest.mark.parametrize("eval_at_start", [True, False])
 def test_a_figure_that_the_run_lacks_is_refused_before_the_first_step(tmp_path, eval_at_start):
     job = make_job(tmp_path / "run", make_data(tmp_path, val_rows=5), eval_at_start=eval_at_start)
-    with pytest.raises(ColoError, match="checkpoint.best=val_los is not among .* val_loss"):
+    with pytest.raises(ColoError, match=r"checkpoint.best=val_los is not among .* val_loss"):
         run(dataclasses.replace(job, checkpoint=CheckpointSettings(best="val_los")))
     assert summary_of(job.run_dir)["steps"] == 0
 
@@ -197,6 +204,8 @@ def test_the_profile_holds_the_steps_after_the_warm_up_for_each_stage(tmp_path):
     job = make_job(tmp_path / "run", make_data(tmp_path), profile=2, **LAYOUTS["pipeline"])
     run(job)
     for rank in range(2):
-        names = {event["name"] for event in json.loads((job.run_dir / f"profile/rank{rank}.json").read_text())["traceEvents"]}
+        names = {
+            event["name"] for event in json.loads((job.run_dir / f"profile/rank{rank}.json").read_text())["traceEvents"]
+        }
         assert {name for name in names if name.startswith("step ")} == {"step 4", "step 5"}
         assert "aten::mm" in names

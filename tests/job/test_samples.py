@@ -30,10 +30,14 @@ def test_each_evaluation_continues_the_prompts_as_the_export_does(tmp_path, kind
     data = Data(path=str(tmp_path / "rows.jsonl"), seq_len=64, val_fraction=0, pack=kind == "packed chat")
     task = Seq2Seq() if kind == "pairs" else CausalLM()
     settings = {"steps": 20, "eval_every": 10, "prompts": PROMPTS, "sample_tokens": 6, "optim": AdamW(lr=0.02)}
-    jobs.run(jobs.make_job(tmp_path / "run", data, model=Tiny(hidden_size=32, layers=1), task=task, **settings, **layout))
+    jobs.run(
+        jobs.make_job(tmp_path / "run", data, model=Tiny(hidden_size=32, layers=1), task=task, **settings, **layout)
+    )
 
     samples = read_samples(tmp_path / "run")
-    assert [(row["step"], row["prompt"]) for row in samples] == [(step, each) for step in (0, 10, 20) for each in PROMPTS]
+    assert [(row["step"], row["prompt"]) for row in samples] == [
+        (step, each) for step in (0, 10, 20) for each in PROMPTS
+    ]
     export = tmp_path / "run" / "export"
     model = (hf.AutoModelForSeq2SeqLM if kind == "pairs" else hf.AutoModelForCausalLM).from_pretrained(export)
     tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(export)

@@ -91,12 +91,16 @@ def test_they_resume_on_other_layouts_and_mode_eval_takes_the_average(tmp_path, 
     run(job(tmp_path / "run", steps=3, lr_schedule=Constant(), **LAYOUTS["pipeline"]))
     summary = run(job(tmp_path / "run", **LAYOUTS["zero"]))
     assert_ends_as_plainly(tmp_path / "run", plainly)
-    assert_matches(run(job(tmp_path / "eval", mode="eval", resume=str(tmp_path / "run")))["val_loss"], summary["val_loss"])
+    assert_matches(
+        run(job(tmp_path / "eval", mode="eval", resume=str(tmp_path / "run")))["val_loss"], summary["val_loss"]
+    )
 
 
 @pytest.mark.parametrize("optim", [SETTINGS["optim"], Muon(groups=GROUPS)], ids=["sgd", "muon"])
 def test_mode_check_follows_them(tmp_path, optim):
-    job = make_job(tmp_path / "run", make_data(tmp_path), mode="check", **SETTINGS | {"optim": optim}, **LAYOUTS["zero"])
+    job = make_job(
+        tmp_path / "run", make_data(tmp_path), mode="check", **SETTINGS | {"optim": optim}, **LAYOUTS["zero"]
+    )
     assert run(job, check)["status"] == "finished"
 
 
@@ -120,7 +124,9 @@ def test_the_average_is_in_fp32_and_never_waits_for_a_gpu():
 
 def test_the_plan_counts_the_average_and_no_state_of_frozen_weights():
     def predicted(**settings):
-        return plan_of(make_model("stack"), make_batch("stack"), targets="next_token", **settings).to_dict()["predicted_memory_mib"]
+        return plan_of(make_model("stack"), make_batch("stack"), targets="next_token", **settings).to_dict()[
+            "predicted_memory_mib"
+        ]
 
     elements = sum(weight.numel() for weight in make_model("stack").parameters())
     plain = predicted(predict=True)
@@ -131,9 +137,15 @@ def test_the_plan_counts_the_average_and_no_state_of_frozen_weights():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"freeze": ["blokcs"]}, "train.freeze has the pattern 'blokcs', which matches no weight. Did you mean 'blocks'"),
+        (
+            {"freeze": ["blokcs"]},
+            "train.freeze has the pattern 'blokcs', which matches no weight. Did you mean 'blocks'",
+        ),
         ({"freeze": ["*"]}, "freezes every weight"),
-        ({"optim": partial(SGD, groups=[{"match": "*.gain"}])}, r"optim.groups\[0\] has the pattern '\*.gain', which matches no"),
+        (
+            {"optim": partial(SGD, groups=[{"match": "*.gain"}])},
+            r"optim.groups\[0\] has the pattern '\*.gain', which matches no",
+        ),
         ({"optim": partial(SGD, groups=[{"match": "blocks"}, {"match": "up"}])}, "Put the narrower pattern first"),
         ({"optim": partial(SGD, groups=[{"match": "up"}]), "freeze": "up"}, "matches only frozen weights"),
         ({"optim": partial(SGD, groups=[{"match": "up", "rate": 1}])}, r"groups\[0\].rate is not a known key"),
@@ -167,7 +179,7 @@ def test_a_stock_class_is_a_target_with_its_own_keys_and_defaults(tmp_path):
     assert result.returncode == 0, result.output
     model, _, _ = jobs.plain_training(3, partial(torch.optim.RMSprop, lr=0.01, alpha=0.9, eps=1e-3))
     assert_matches(exported(tmp_path / "run"), dict(model.state_dict()))
-    with pytest.raises(ColoError, match="optim.alhpa is not a known key. Did you mean optim.alpha"):
+    with pytest.raises(ColoError, match=r"optim.alhpa is not a known key. Did you mean optim.alpha"):
         config_of("optim=custom", optim[0], "optim.alhpa=1")
 
 

@@ -28,7 +28,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
-from colo.cli.config.overrides import fixed_keys, leave_checks_to_schema, make_parseable, sets_steps_last, swept_overrides
+from colo.cli.config.overrides import (
+    fixed_keys,
+    leave_checks_to_schema,
+    make_parseable,
+    sets_steps_last,
+    swept_overrides,
+)
 from colo.cli.config.resumed import inherit_config
 from colo.cli.config.schema import Schema, locate, missing_key, unknown_key
 from colo.cli.config.sweep_keys import ranking_of, steer_sweeper

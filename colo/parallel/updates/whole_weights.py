@@ -72,7 +72,7 @@ class WholeWeightUpdater(Updater):
         yield from super()._buckets([weight for weight in weights if weight.name not in self._sharded])
 
     def _update(self, bucket: Sequence[Trained], divisor: Tensor | None) -> None:
-        """One call of the optimizer, on the bucket's whole weights and on those of its sharded ones that are owned here."""
+        """One call of the optimizer, on the bucket's whole weights and on the sharded ones that this rank owns."""
         names = {weight.name for weight in bucket}
         travelling = []
         for exchange, this_round in self._rounds:
