@@ -90,9 +90,11 @@ def find_evaluated(run_dir: Path, resume: str | None, identity: RunIdentity) -> 
         return []
     checkpoint = _open_whole(_candidates(run_dir, resume))[0]
     names_a_run = checkpoint.path != Path(resume).expanduser().absolute()
-    keeps_best = _lookup(checkpoint.manifest, "identity.config.checkpoint.best") is not None
-    if names_a_run and keeps_best and (checkpoint.path.parent / BEST).is_dir():
-        (checkpoint,) = _open_whole([checkpoint.path.parent / BEST])
+    if names_a_run and (checkpoint.path.parent / BEST).is_dir():
+        (best,) = _open_whole([checkpoint.path.parent / BEST])
+        # A run that went on without checkpoint.best leaves an old one behind, which it did not export.
+        if best.step == _lookup(checkpoint.manifest, "progress.best.step"):
+            checkpoint = best
 
     before = checkpoint.manifest["identity"]
     changes = []

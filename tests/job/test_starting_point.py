@@ -18,7 +18,7 @@ from colo.errors import ColoError
 from colo.job.starting_point import reading_checkpoints
 from colo.models import Custom, HuggingFace, Tiny
 from colo.optim import SGD
-from colo.parallel import ZeRO
+from colo.parallel import Zero
 from colo.reparam import LoRA, SpectralNorm, WeightNorm
 from colo.tasks import CausalLM
 from colo.tensor import LocalShard, Mesh, ShardingSpec
@@ -80,8 +80,8 @@ def test_a_checkpoints_reparameterized_weights_are_folded(tmp_path, reparam):
 def test_two_ranks_train_from_a_checkpoint_as_plain_pytorch_does_from_its_export(tmp_path):
     scrambled(family("mixtral", num_hidden_layers=1, num_local_experts=2)[1]).save_pretrained(tmp_path / "base")
     data = make_data(tmp_path)
-    train(tmp_path / "a", HuggingFace(str(tmp_path / "base")), data, mesh=2, parallel=ZeRO())
-    job = make_job(tmp_path / "b", data, steps=1, mesh=2, parallel=ZeRO(), clip_norm=None)
+    train(tmp_path / "a", HuggingFace(str(tmp_path / "base")), data, mesh=2, parallel=Zero())
+    job = make_job(tmp_path / "b", data, steps=1, mesh=2, parallel=Zero(), clip_norm=None)
     source = reading_checkpoints(HuggingFace(str(tmp_path / "a" / CHECKPOINT)))
     run(dataclasses.replace(job, model=source, optim=SGD(lr=0.1)))
 

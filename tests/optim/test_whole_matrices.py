@@ -18,7 +18,7 @@ from tests.gpu.stand_in import run_on_gpus
 from tests.harness import run_on_ranks
 from tests.job import jobs
 from tests.parity import assert_matches, close, start
-from tests.reference import Stack, loss_of, make_batch, make_model, next_token_loss
+from tests.reference import Block, Stack, loss_of, make_batch, make_model
 
 MUON = {"lr": 0.02, "weight_decay": 0.1, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
 # Two runs of the iteration whose inputs differ in the last bit of bf16 are about this far apart.
@@ -41,18 +41,23 @@ def on_ranks(layout, function, *args):
     return run_on_ranks(colo.Mesh.parse(layout["mesh"]).size, function, *args, layout)
 
 
-class Experts(Stack):
+class ExpertBlock(Block):
     """Has three matrices in one weight, of very different sizes of gradient."""
 
     def __init__(self):
         super().__init__()
-        self.blocks[1].experts = nn.Parameter(torch.randn(3, 12, 12) / 4)
+        self.experts = nn.Parameter(torch.randn(3, 12, 12) / 4)
 
-    def forward(self, input_ids, labels):
-        x = self.blocks(self.embed(input_ids))
-        for expert, share in zip(self.blocks[1].experts, (1.0, 0.1, 0.01), strict=True):
+    def forward(self, x):
+        for expert, share in zip(self.experts, (1.0, 0.1, 0.01), strict=True):
             x = x + share * torch.tanh(x @ expert)
-        return next_token_loss(self.head(x), labels)
+        return super().forward(x)
+
+
+class Experts(Stack):
+    def __init__(self):
+        super().__init__()
+        self.blocks.append(ExpertBlock())
 
 
 class PlainMuon:
