@@ -228,6 +228,13 @@ def is_operator_overload(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverload)
 
 
+def operator_name(operator: Any) -> str:
+    """Such as "aten.add", for a name, an operator of ``torch.ops``, or what ``torch.library.custom_op`` returned."""
+    if isinstance(operator, torch.library.CustomOpDef):
+        return operator._qualname.replace("::", ".")
+    return str(operator)
+
+
 def declared_arguments(overload: Any) -> list[Any]:
     """The arguments in an overload's schema. Each has a ``name``, ``type``, ``default_value`` and ``kwarg_only``."""
     return overload._schema.arguments

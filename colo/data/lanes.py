@@ -25,7 +25,7 @@ from colo import compat
 from colo.comm.mesh import world_rank, world_size
 from colo.data.cache import Arrays
 from colo.data.order import permute
-from colo.data.parts import Parts
+from colo.data.parts import SourceParts
 from colo.data.rows import Row
 from colo.errors import ColoError
 
@@ -74,7 +74,7 @@ Fetched = EncodedBlock | ColoError | None
 class StreamRecipe:
     """All that decides a stream's rows."""
 
-    parts: Parts
+    parts: SourceParts
     encode: Callable[[list[Row]], Encoded]
     width: int | None  # the tokens in a row, if the text is packed
     lanes: int

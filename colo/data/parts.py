@@ -32,7 +32,7 @@ _SAMPLED_FILES, _SAMPLED_BYTES = 64, 2**16
 _TEXT_CUTS = [re.compile(cut) for cut in (rb"\w(?= \w)", rb"[^\r\n](?=\r?\n)", rb"[^\r](?=[^\x80-\xbf])")]
 
 
-class Parts(ABC):
+class SourceParts(ABC):
     """`count` parts which, read in order, give the source's rows. Some may be empty."""
 
     name: str
@@ -47,7 +47,7 @@ class Parts(ABC):
         """Tells one source from another, wherever it lies, without reading it all."""
 
 
-def parts_of(source: sources.Source, columns: Columns, data: Data) -> Parts:
+def parts_of(source: sources.Source, columns: Columns, data: Data) -> SourceParts:
     if isinstance(source, sources.Files):
         return FileParts(source, columns, data)
     if isinstance(source, sources.HubDataset):
@@ -55,7 +55,7 @@ def parts_of(source: sources.Source, columns: Columns, data: Data) -> Parts:
     raise ColoError("data.streaming=true needs a data.path. Give one, or leave data.streaming unset.")
 
 
-class FileParts(Parts):
+class FileParts(SourceParts):
     """JSON Lines and plain text are cut by bytes, and Parquet by row groups. Any other file is one part."""
 
     def __init__(self, source: sources.Files, columns: Columns, data: Data) -> None:
@@ -142,7 +142,7 @@ def _cut_between_words(stream: IO[bytes], offset: int) -> int:
     return offset
 
 
-class DatasetParts(Parts):
+class DatasetParts(SourceParts):
     """The files of a dataset on the hub, or runs of the rows of one on disk. It pickles as its name."""
 
     def __init__(self, source: sources.HubDataset, columns: Columns, data: Data) -> None:

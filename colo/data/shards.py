@@ -65,7 +65,7 @@ def shards_or_others(files: Sequence[Path], others: list[Path]) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class Shard:
+class TokenShard:
     """Where one file keeps its ids."""
 
     path: Path
@@ -75,7 +75,7 @@ class Shard:
     row_length: int | None = None  # of an array of [rows, length]
 
     @classmethod
-    def open(cls, path: Path, token_dtype: str | None) -> Shard:
+    def open(cls, path: Path, token_dtype: str | None) -> TokenShard:
         """A header says what type the ids have. `token_dtype` is for a file with none, whatever its suffix."""
         if path.suffix.lower() in COMPRESSIONS:
             raise ColoError(f"{path} is a compressed token shard, which cannot be read in place. Decompress it.")
@@ -114,7 +114,7 @@ class Shard:
         return np.array(mapped, np.int32)
 
 
-def _numpy_shard(path: Path, stream: IO[bytes]) -> Shard:
+def _numpy_shard(path: Path, stream: IO[bytes]) -> TokenShard:
     formats = np.lib.format
     stream.seek(0)
     try:
@@ -131,10 +131,10 @@ def _numpy_shard(path: Path, stream: IO[bytes]) -> Shard:
     if is_by_column:
         raise ColoError(f"{path} is stored by column (Fortran order). Save numpy.ascontiguousarray of it.")
     is_rows = len(shape) == 2 and min(shape) > 1
-    return Shard(path, dtype, stream.tell(), math.prod(shape), shape[1] if is_rows else None)
+    return TokenShard(path, dtype, stream.tell(), math.prod(shape), shape[1] if is_rows else None)
 
 
-def _bare_shard(path: Path, size: int, start: bytes, token_dtype: str | None) -> Shard:
+def _bare_shard(path: Path, size: int, start: bytes, token_dtype: str | None) -> TokenShard:
     """A file that is nothing but ids. `start` is its first bytes."""
     dtype = np.dtype(token_dtype or "uint16").newbyteorder("<")
     if size % dtype.itemsize:
@@ -152,13 +152,13 @@ def _bare_shard(path: Path, size: int, start: bytes, token_dtype: str | None) ->
                 f"{path} does not look like uint16: every second id would be 0 or nearly so. Set "
                 f"data.token_dtype={likely}, or data.token_dtype=uint16 if that is right after all."
             )
-    return Shard(path, dtype, 0, size // dtype.itemsize)
+    return TokenShard(path, dtype, 0, size // dtype.itemsize)
 
 
 class ShardTokens:
     """The ids of several shards end to end, to be sliced like one array."""
 
-    def __init__(self, shards: Sequence[Shard], limit: IdLimit) -> None:
+    def __init__(self, shards: Sequence[TokenShard], limit: IdLimit) -> None:
         self._shards, self._limit = shards, limit
         self._starts = [0, *accumulate(shard.tokens for shard in shards)]
 
@@ -187,7 +187,7 @@ class ShardTokens:
 class ShardStore(RowStore):
     """Shards in the place of a cache entry of packed text. Making one checks a sample of the ids."""
 
-    def __init__(self, shards: Sequence[Shard], limit: IdLimit) -> None:
+    def __init__(self, shards: Sequence[TokenShard], limit: IdLimit) -> None:
         self._tokens = ShardTokens(shards, limit)
         size, largest, digest = len(self._tokens), 0, xxhash.xxh3_128()
         for ids in self._tokens.sample():

@@ -35,7 +35,9 @@ def summary(plan: PlanData) -> str:
         facts.append(f"{plan.micro_batches} micro-batches")
     if plan.recomputed:
         facts.append(f"{len(plan.recomputed)} blocks recomputed")
-    if plan.fallbacks:
+    if len(plan.fallbacks) == 1:
+        facts.append("1 operator without a handler")
+    elif plan.fallbacks:
         facts.append(f"{len(plan.fallbacks)} operators without a handler")
     if estimate := plan.estimate:
         facts.append(f"predicted {time_text(estimate.step_s)} a step in {size_text(estimate.memory_bytes)} a device")

@@ -32,4 +32,4 @@ class Plan(PlanData):
         Path(path).write_text(plan_file.to_text(self.to_dict()))
 
     def __repr__(self) -> str:
-        return f"Plan({self.summary()})"
+        return f"<{self.summary()}>"

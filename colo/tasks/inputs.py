@@ -11,7 +11,7 @@ from colo.data.columns import Columns
 from colo.data.corpus import Corpus, CorpusSplit, Encoding
 from colo.data.id_limit import IdLimit
 from colo.data.settings import Data
-from colo.data.shards import Shard, ShardStore, is_shard
+from colo.data.shards import ShardStore, TokenShard, is_shard
 from colo.data.sources import Files, Source
 from colo.errors import ColoError
 from colo.tasks.base import Task
@@ -90,7 +90,7 @@ class ShardInput(Input):
                     f"{(others or [source.name])[0]} is no token shard, but the rest of {' and '.join(self.names)} "
                     "is. Name the shards alone, or give each kind its own entry in data.mix."
                 )
-            self._shards.append([Shard.open(path, data.token_dtype) for path in paths])
+            self._shards.append([TokenShard.open(path, data.token_dtype) for path in paths])
 
     @property
     def kind(self) -> str:

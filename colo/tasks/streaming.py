@@ -13,7 +13,7 @@ from colo.data.columns import Columns
 from colo.data.corpus import Corpus, CorpusSplit, Encoding
 from colo.data.id_limit import IdLimit
 from colo.data.lanes import Encoded, StreamRecipe, size_of
-from colo.data.parts import Parts, parts_of
+from colo.data.parts import SourceParts, parts_of
 from colo.data.rows import Row
 from colo.data.settings import Data
 from colo.data.sources import Source
@@ -63,7 +63,7 @@ class PlacedRow(NamedTuple):
     row: Row
 
 
-def _placed_rows(parts: Parts) -> Iterator[PlacedRow]:
+def _placed_rows(parts: SourceParts) -> Iterator[PlacedRow]:
     for part in range(parts.count):
         for record, row in enumerate(parts.rows(part)):
             yield PlacedRow(part, record, row)
@@ -153,7 +153,7 @@ class StreamInput(Input):
         return Reader(head, self._columns, self.data), (seen[held].part, seen[held].record)
 
 
-def _head_of(parts: Parts, characters: int) -> HeadRows:
+def _head_of(parts: SourceParts, characters: int) -> HeadRows:
     rows = []
     for placed in _placed_rows(parts):
         rows.append(placed.row)

@@ -17,7 +17,12 @@ from colo.precision import BF16
 from tests.cli_harness import ROOT, run_cli
 
 CUSTOM = ("model=custom", "model._target_=tests.cli.jobs.Bigram")
-NEEDS = {"model=hf": ["model.name=x"], "model=custom": CUSTOM[1:], "parallel=tp": ["mesh=1x2"]}
+NEEDS = {
+    "model=hf": ["model.name=x"],
+    "model=custom": CUSTOM[1:],
+    "parallel=tp": ["mesh=1x2"],
+    "optim=custom": ["optim._target_=torch.optim.RMSprop"],
+}
 
 
 def config_of(*overrides, config_dir=None):

@@ -87,9 +87,7 @@ def _optimizer_subclasses():
     def lars(named):
         return _sgd(named, Lars)
 
-    (warning,) = start(Classifier(), BATCH, lars, mesh=2, parallel="zero").differences
-    assert "differs from one device: Lars looks at whole tensors" in warning
-    for parallel in ("ddp", "auto"):
+    for parallel in ("ddp", "zero", "auto"):
         assert not assert_matches(Classifier(), [BATCH] * 2, lars, mesh=2, parallel=parallel).differences
     harmless = assert_matches(Classifier(), [BATCH] * 2, lambda named: _sgd(named, Logged), mesh=2, parallel="zero")
     assert not harmless.differences

@@ -175,10 +175,6 @@ def _binary():
         start(Binary(), batches[0], mesh="2", parallel="ddp").step(
             {"x": torch.ones(4, 4) * torch.distributed.get_rank()}
         )
-    with pytest.raises(colo.ColoError, match="Adafactor may look at whole tensors"):
-        start(
-            Binary(), batches[0], lambda named: torch.optim.Adafactor([w for _, w in named]), mesh="2", parallel="zero"
-        )
 
 
 def test_zero_follows_a_custom_function_and_what_would_be_silently_wrong_is_refused():

@@ -5,6 +5,8 @@ import random
 from collections import Counter
 from unittest import mock
 
+import torch
+
 from colo.comm.collectives import Group
 from colo.engine import plan_builder
 from colo.planner.search.search import Search, Solution
@@ -65,7 +67,7 @@ def recorded(mesh):
                 if any(mesh.coordinates(rank)[axis] != here[axis] for rank in group.ranks):
                     axes.append(axis)
             size = size_of(*args, *kwargs.values())
-            if args and isinstance(args[0], list) and args[0][0].dtype.itemsize == 8 and args[0][0].is_floating_point():
+            if move == "all-reduce" and args and args[0][0].dtype is torch.float64:
                 axes = []  # the engine's own sum of the loss and the gradient norm
             for axis in reversed(axes):
                 totals[axis, move] += size

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from colo.errors import ColoError
 from colo.planner import OperatorHandler, Pricing, by_label, register_handler
 from colo.planner.handlers import base, handler_for
 from colo.planner.search.nodes import OperatorNode
@@ -210,10 +211,10 @@ class Unknown(Zoo):
         yield cube(h)
 
 
-def _with_and_without_a_handler():
+def _with_and_without_a_handler(by_function):
     before = assert_matches(Unknown(), [_batch(4)], mesh="2", targets="rows").plan.to_dict()
 
-    @register_handler(torch.ops.colo_tests.cube)
+    @register_handler(cube if by_function else torch.ops.colo_tests.cube)
     class CubeHandler(OperatorHandler):
         def strategies(self, op):
             dims = range(op.output.ndim)
@@ -225,12 +226,26 @@ def _with_and_without_a_handler():
         del base._registry["colo_tests.cube"]
 
 
-def test_unknown_operator_runs_replicated_until_a_user_registers_a_handler():
-    before, after = run_on_ranks(2, _with_and_without_a_handler)[0]
+@pytest.mark.parametrize("by_function", [False, True])
+def test_unknown_operator_runs_replicated_until_a_user_registers_a_handler(by_function):
+    before, after = run_on_ranks(2, _with_and_without_a_handler, by_function)[0]
     assert before["fallbacks"] == ["colo_tests.cube in the model"] and before["operators"][":cube"][0].startswith(
         "replicate"
     )
     assert after["fallbacks"] == [] and after["operators"][":cube"][0].startswith("split")
+
+
+def test_a_handler_for_a_python_function_is_warned_of(monkeypatch):
+    monkeypatch.setattr(base, "_registry", {})
+    with pytest.warns(UserWarning, match="never be used"):
+        register_handler(torch.cdist)(OperatorHandler)
+
+
+def test_a_wrong_number_of_labels_names_the_operator():
+    graph = start(Unknown(), _batch(4), targets="rows").plan.program.graph
+    op = next(op for op in graph.operators if op.family == "colo_tests.cube")
+    with pytest.raises(ColoError, match=r"inputs of colo_tests.cube.* gives them \[1\] labels"):
+        list(by_label(op, [["rows"]], [range(op.output.ndim)]))
 
 
 def test_a_strategy_is_priced_in_seconds_and_bytes_and_forward_only_drops_backward():

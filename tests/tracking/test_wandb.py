@@ -169,8 +169,10 @@ def test_samples_an_alert_and_the_export_reach_wandb_and_no_figure_is_twice_in_i
 
     (logged,) = offline_runs(tmp_path)
     assert logged.history[0].keys() >= {"train/aux", "lr/*.bias", "val/loss", "val/loss/a"}
-    closing = {key: value for key, value in logged.summary.items() if key not in SUMMARY and key[0] != "_"}
-    assert closing == {"train/loss": 1, "train/aux": 1, "val/loss": 2, "speed/step_s": 0.5}
+    # Whether the log also holds the last values that W&B adds by itself depends on when it flushes them.
+    closing = {"train/loss": 1, "train/aux": 1, "val/loss": 2, "speed/step_s": 0.5}
+    assert {key: logged.summary[key] for key in closing} == closing
+    assert not logged.summary.keys() & {"loss", "aux", "val_loss", "step_s", "val_accuracy", "val/accuracy"}
     tables = [json.loads(path.read_text())["data"] for path in tmp_path.glob("wandb/offline-*/files/media/table/*")]
     assert max(tables, key=len) == [[1, "<b>", "text 1"], [2, "<b>", "text 2"]]
     assert [(alert.title[:8], alert.text) for alert in logged.alerts] == [("Diverged", "why")]

@@ -106,6 +106,8 @@ class ConfigLoader(ConfigLoaderImpl):
             config.hydra.overrides.task = sweep_overrides
             with open_dict(config):
                 config[REFUSAL] = str(error).replace("${", r"\${")
+        # A job must see the direction that `steer_sweeper` gave the sweeper, or it would hand over the wrong sign.
+        config.hydra.sweeper = master_config.hydra.sweeper
         if not unresolved(config.hydra.sweep)["subdir"]:
             config.hydra.sweep.subdir = _job_folder(config, master_config)
         return config

@@ -40,12 +40,14 @@ zoos in tests/planner/test_handlers.py. That test runs every strategy on real ra
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
+from colo import compat
 from colo.comm.collectives import Group
 from colo.planner.graph import Operator, Sizes, Value, rows_in, tags_of
 from colo.tensor import PARTIAL_GRAD, REPLICATED, Mesh, Shard, ShardingSpec
@@ -215,7 +217,8 @@ _DEFAULT = OperatorHandler()
 def register_handler(*operators: Any) -> Callable[[_Handler], _Handler]:
     """A class decorator that makes a handler serve these operators, in place of any earlier one.
 
-    Name each as ``torch.ops.aten.add`` or ``"aten.add"``, or name one overload, such as ``"aten.max.other"``.
+    Name each as ``torch.ops.aten.add`` or ``"aten.add"``, or name one overload, such as ``"aten.max.other"``. The
+    result of ``torch.library.custom_op`` serves too.
     """
     return _registering(_registry, operators)
 
@@ -229,7 +232,10 @@ def _registering(table: dict[str, OperatorHandler], operators: Sequence[Any]) ->
     def register(handler_class: _Handler) -> _Handler:
         handler = handler_class()
         for operator in operators:
-            table[str(operator)] = handler
+            name = compat.operator_name(operator)
+            if not all(part.isidentifier() for part in name.split(".")):
+                warnings.warn(f"{name} is not in torch.ops, so this handler will never be used.", stacklevel=2)
+            table[name] = handler
         return handler_class
 
     return register

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+from colo.errors import ColoError
 from colo.planner.graph import Operator, Value
 from colo.planner.handlers.base import Strategy
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, Shard
@@ -25,8 +26,8 @@ def by_label(
     ``inputs`` has the labels of each of ``op.inputs``, and ``outputs`` of each of ``op.outputs``. A dim labelled None
     is never split, and one of size 1 is broadcast. ``names`` gives a label another name in the strategy's.
     """
-    input_labels = [_splittable(value, labels) for value, labels in zip(op.inputs, inputs, strict=True)]
-    output_labels = [_splittable(value, labels) for value, labels in zip(op.outputs, outputs, strict=True)]
+    input_labels = _splittable(op, "input", op.inputs, inputs)
+    output_labels = _splittable(op, "output", op.outputs, outputs)
     for label in _distinct(output_labels + input_labels):
         # A label that an input has twice marks a diagonal, and one mesh axis cannot split two dims.
         if any(labels.count(label) > 1 for labels in input_labels):
@@ -38,8 +39,19 @@ def by_label(
         )
 
 
-def _splittable(value: Value, labels: Labels) -> Labels:
-    return [None if size == 1 else label for label, size in zip(labels, value.shape, strict=True)]
+def _splittable(op: Operator, role: str, values: Sequence[Value], given: Sequence[Labels]) -> list[Labels]:
+    """The labels of an operator's inputs or outputs, with None for the dims of size 1."""
+    dims = [value.ndim for value in values]
+    counts = [len(labels) for labels in given]
+    if dims != counts:
+        raise ColoError(
+            f"The {role}s of {op.target} have {dims} dims, but its handler gives them {counts} labels. "
+            "Give each tensor a list with one label for each dim."
+        )
+    result: list[Labels] = []
+    for value, labels in zip(values, given, strict=True):
+        result.append([None if size == 1 else label for label, size in zip(labels, value.shape, strict=True)])
+    return result
 
 
 def _distinct(tensors: Sequence[Labels]) -> list[Hashable]:

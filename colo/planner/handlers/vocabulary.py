@@ -87,9 +87,11 @@ class FusedHeadHandler(OperatorHandler):
         row_bytes = [4] if len(site.op.outputs) == 1 else [4, 16]
         rows = site.numel(site.op["labels"])
         gathers = []
+        senders = 1  # each axis gathers what the axes before it have gathered
         for axis in site.axes(site.op["weight"], 0):
+            senders *= site.mesh.shape[axis]
             for size in row_bytes:
-                gathers.append((Move.ALL_GATHER, axis, size * rows * site.mesh.shape[axis], False))
+                gathers.append((Move.ALL_GATHER, axis, size * rows * senders, False))
         return gathers
 
     def precision(self, op: Operator) -> str:
