@@ -7,12 +7,15 @@ FOR_PYTHON ?= 3.12
 FOR_MACHINE ?= x86_64
 BIN := $(VENV)/bin
 
-.PHONY: run test lint gpu-check gpu-check-wheels
+.PHONY: run test test-all lint gpu-check gpu-check-wheels
 
 run: $(VENV)/.core
 	$(BIN)/python train.py $(ARGS)
 
 test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not exhaustive"
+
+test-all: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.dev

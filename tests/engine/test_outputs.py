@@ -12,6 +12,7 @@ from torch import nn
 import colo
 from colo.engine import StepResult, programs
 from colo.tasks import CausalLM, MaskedLM, Seq2Seq
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, close, start
 from tests.reference import VOCABULARY, Block, make_batch, make_model, next_token_loss, sgd, train_plainly
@@ -117,7 +118,7 @@ def on_one_process():
     [
         {"mesh": "2", "parallel": "ddp", "micro_batches": 2},
         {"mesh": "2", "parallel": "zero", "recompute": True},
-        {"mesh": "2x2", "parallel": "tp"},
+        exhaustive({"mesh": "2x2", "parallel": "tp"}),
         {"mesh": "2x2", "parallel": "zero", "pipeline": "1f1b", "micro_batches": 2},
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
@@ -173,7 +174,7 @@ def _hugging_face_model(name, settings):
     [
         ("llama", {"parallel": "zero"}),
         ("llama", {"parallel": "tp"}),
-        ("gpt2", {"parallel": "ddp", "pipeline": "gpipe", "micro_batches": 2}),
+        exhaustive("gpt2", {"parallel": "ddp", "pipeline": "gpipe", "micro_batches": 2}),
         ("t5", {"parallel": "fsdp"}),
         ("bert", {"parallel": "ddp"}),
     ],

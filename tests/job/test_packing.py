@@ -19,6 +19,7 @@ from colo.models import Custom, HuggingFace, Tiny
 from colo.optim import SGD, Constant
 from colo.reparam import LoRA
 from tests.gpu.stand_in import run_on_gpus
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.job import jobs
 from tests.job.jobs import assert_matches, make_job, metrics, run
@@ -157,7 +158,7 @@ def _ids(value):
         ("a sliding window", {"pipeline": "1f1b", "micro_batches": 2}),
         ("learned positions", {"parallel": "fsdp"}),
         ("a soft cap", {"parallel": "ddp"}),
-        ("causal", {"parallel": "zero", "recompute": True, "compile": True}),
+        exhaustive("causal", {"parallel": "zero", "recompute": True, "compile": True}),
         ("causal", {"parallel": "auto"}),
         ("its own mask", {"parallel": "ddp"}),
     ],

@@ -13,6 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from colo.pipeline import OneFOneB, ZeroBubble
 from colo.pipeline.runner import Runner
 from colo.tensor import REPLICATED, Shard
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, start
 from tests.planner.forcing import forced
@@ -35,9 +36,9 @@ def _compiled(settings):
     "settings",
     [
         {"parallel": "zero", "recompute": True},
-        {"parallel": "fsdp"},
+        exhaustive({"parallel": "fsdp"}),
         {"parallel": "tp", "recompute": True},
-        {"parallel": "ddp", "pipeline": OneFOneB(cuts=["model.layers.1"]), "micro_batches": 2},
+        exhaustive({"parallel": "ddp", "pipeline": OneFOneB(cuts=["model.layers.1"]), "micro_batches": 2}),
     ],
     ids=lambda settings: settings["parallel"],
 )

@@ -7,6 +7,7 @@ import torch
 
 import colo
 from colo.pipeline import GPipe, Interleaved, OneFOneB
+from tests.grids import pairs
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, check, plan_of, start
 from tests.planner.forcing import one_capture
@@ -29,8 +30,7 @@ def _every_schedule(name, mesh, settings):
             assert held and held < {name for name, _ in model.named_parameters()}
 
 
-@pytest.mark.parametrize("name", DEEPER)
-@pytest.mark.parametrize("mesh", ["2", "4"])
+@pytest.mark.parametrize(("name", "mesh"), pairs(DEEPER, ["2", "4"]))
 def test_every_schedule_matches_one_process_as_shapes_change(name, mesh):
     run_on_ranks(int(mesh), _every_schedule, name, mesh, {"micro_batches": 3} if mesh == "2" else {})
 

@@ -12,6 +12,7 @@ from colo.planner import OperatorHandler, Pricing, by_label, register_handler
 from colo.planner.handlers import base, handler_for
 from colo.planner.search.nodes import OperatorNode
 from colo.tensor import REPLICATED, Mesh, Shard
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.parity import CLUSTER, assert_matches, start
 from tests.planner.forcing import at_random, forced, one_capture, recorded
@@ -177,7 +178,7 @@ def _priced_and_run(zoo):
     return pairs
 
 
-@pytest.mark.parametrize("zoo", ZOOS)
+@pytest.mark.parametrize("zoo", [zoo if zoo in (Products, Attention) else exhaustive(zoo) for zoo in ZOOS])
 def test_random_plans_on_two_axes_match_and_run_the_collectives_that_were_priced(zoo):
     for priced, run in run_on_ranks(4, _priced_and_run, zoo)[0]:
         assert priced and run == pytest.approx(priced)

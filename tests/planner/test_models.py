@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, check, start
 from tests.planner.forcing import at_random, one_capture
@@ -28,7 +29,9 @@ def _under_many_plans(name):
     return plans
 
 
-@pytest.mark.parametrize("name", [*FULLY_HANDLED, "t5", "resnet", "mixtral", "awkward"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama", "bert", "resnet", "mixtral", "awkward", *map(exhaustive, ["qwen2", "vit", "t5"])]
+)
 def test_solved_and_random_plans_match_one_process(name):
     plans = run_on_ranks(4, _under_many_plans, name)[0]
     assert plans["auto"]["parallel"] == "auto"
@@ -40,7 +43,7 @@ def test_solved_and_random_plans_match_one_process(name):
         assert "S1(1:1:1)" in plans["tp"]["parameters"]["transformer.h.0.attn.c_attn.weight"]["used"]
 
 
-@pytest.mark.parametrize("mesh", ["1x3", "2x4"])
+@pytest.mark.parametrize("mesh", ["1x3", exhaustive("2x4")])
 def test_vocabulary_of_65_and_two_key_value_heads_match(mesh):
     plan = check(
         "llama", mesh, shapes=[(8, 9), (3, 6)], parallel="tp", options={"num_hidden_layers": 1}, evaluate=(1, 5)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.random_models.draws import Draw, verdict
 
@@ -9,7 +10,7 @@ SHAPES = [(6, 5), (4, 5), (1, 2)]  # the second batch has as many rows as there 
 PIPELINE = {"pipeline": "gpipe", "micro_batches": 2}
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(12), *map(exhaustive, range(12, 24))])
 def test_a_random_model_matches_or_is_refused_or_warned_of_for_a_reason(seed):
     draw = Draw.of(seed)
     verdicts = run_on_ranks(draw.ranks, verdict, draw)

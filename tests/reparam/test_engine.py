@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import colo
 from colo.precision import BF16
 from colo.reparam import derived_weights
+from tests.grids import pairs
 from tests.harness import run_on_ranks
 from tests.reparam.models import KINDS, tied, token_ids
 
@@ -99,13 +100,15 @@ def on_ranks(kind, settings):
 
 
 def layouts(*texts):
+    """Parametrize a test by ``kind`` and ``settings``."""
     words = {"recompute": {"recompute": True}, "accumulate": {"micro_batches": 2}}
     words["native_bf16"] = {"precision": BF16(native=True)}  # the products that a GPU does
     settings = [{} for _ in texts]
     for each, text in zip(settings, texts, strict=True):
         for word in text.split():
             each |= words.get(word) or dict([word.split("=")])
-    return pytest.mark.parametrize("settings", settings, ids=texts)
+    ids = [f"{kind}-{text}" for kind in KINDS for text in texts]
+    return pytest.mark.parametrize(("kind", "settings"), pairs(KINDS, settings), ids=ids)
 
 
 @layouts(
@@ -120,7 +123,6 @@ def layouts(*texts):
     "mesh=2 parallel=tp recompute",
     "mesh=2x2 parallel=zero pipeline=1f1b recompute",
 )
-@pytest.mark.parametrize("kind", KINDS)
 def test_training_matches_the_formula_on_one_process(kind, settings):
     expected = plain_training(kind)
     for result in on_ranks(kind, settings):
@@ -136,7 +138,6 @@ def test_training_matches_the_formula_on_one_process(kind, settings):
     "mesh=2 parallel=zero native_bf16",
     "mesh=2x2 parallel=tp precision=bf16 pipeline=1f1b",
 )
-@pytest.mark.parametrize("kind", KINDS)
 def test_bf16_makes_the_same_updates_to_its_own_precision(kind, settings):
     start, expected = starting_tensors(kind), plain_training(kind)
     for result in on_ranks(kind, settings):
