@@ -4,7 +4,7 @@ import pytest
 
 
 def exhaustive(*values):
-    """One case of a parametrized test, whose features other cases also have."""
+    """One slow case of a parametrized test, whose features quicker tests also have."""
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 

@@ -60,6 +60,7 @@ def test_traced_memory_is_the_bytes_in_live_tensors():
     assert (record.resting_tensor_mib, record.peak_tensor_mib) == (1, 7)
 
 
+@pytest.mark.exhaustive
 def test_the_command_compares_what_runs_and_says_why_the_rest_does_not(tmp_path):
     arguments = ["--workloads", "tiny", "--batch-size", "3", "--device", "cpu", "--repeats", "1", "--steps", "1"]
     arguments += [

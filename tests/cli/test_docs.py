@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from tests.cli_harness import ROOT, run_cli
+from tests.grids import exhaustive
 
 SMALL = ("train.steps=1", "train.eval_at_start=false", "train.eval_rows=2", "train.sample=false", "data.seq_len=16")
 
@@ -35,7 +36,11 @@ def test_the_pages_have_commands_to_run():
     assert {page.name for page in PAGES} >= {"configuration.md", "sweeps.md"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+SLOW_PAGES = ("parallelism.md", "sweeps.md")
+CASES = [exhaustive(page) if page.name in SLOW_PAGES else page for page in PAGES]
+
+
+@pytest.mark.parametrize("page", CASES, ids=lambda page: page.name)
 def test_a_pages_commands_work(page, tmp_path):
     for name in ("README.md", "docs", "examples", "benchmarks"):
         (tmp_path / name).symlink_to(ROOT / name)

@@ -154,7 +154,8 @@ def _ids(value):
     [
         ("a sliding window", {"parallel": "ddp"}),
         ("a sliding window", {"parallel": "zero", "recompute": True}),
-        ("a sliding window", {"parallel": "tp", "compile": True}),
+        ("a sliding window", {"parallel": "tp"}),
+        exhaustive("a sliding window", {"parallel": "tp", "compile": True}),
         ("a sliding window", {"pipeline": "1f1b", "micro_batches": 2}),
         ("learned positions", {"parallel": "fsdp"}),
         ("a soft cap", {"parallel": "ddp"}),

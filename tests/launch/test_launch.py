@@ -164,6 +164,7 @@ def test_more_ranks_than_the_host_can_hold_are_refused(tmp_path):
     assert result.returncode == 1 and "would start 1000000 processes" in result.output
 
 
+@pytest.mark.exhaustive
 def test_ranks_that_are_spawned_as_on_a_gpu_host_match_forked_ones(tmp_path):
     source = "from colo.launch import processes\nfrom tests.cli.jobs import Bigram\n"
     (tmp_path / "spawning.py").write_text(f"{source}processes._start_method = lambda: 'spawn'\n")

@@ -81,8 +81,7 @@ def _own_loop(parallel):
     assert not any("layers.0." in name for name, _ in engine.optimizer_shards())
 
 
-@pytest.mark.parametrize("parallel", STRATEGIES)
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize(("ranks", "parallel"), pairs([1, 2, 3, 4], STRATEGIES))
 def test_own_loop_with_two_groups_and_a_frozen_layer_matches_one_process(ranks, parallel):
     run_on_ranks(ranks, _own_loop, parallel)
 

@@ -35,6 +35,7 @@ def test_every_schedule_matches_one_process_as_shapes_change(name, mesh):
     run_on_ranks(int(mesh), _every_schedule, name, mesh, {"micro_batches": 3} if mesh == "2" else {})
 
 
+@pytest.mark.exhaustive
 def test_every_schedule_matches_one_process_with_tensor_and_data_parallelism():
     run_on_ranks(8, _every_schedule, "llama", "2x2x2", {"parallel": "tp", "micro_batches": 2})
 

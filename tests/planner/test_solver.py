@@ -69,6 +69,7 @@ def test_the_solver_equals_brute_force(seed):
     assert search.best(least_bytes / 2, ()).peak_bytes == pytest.approx(least_bytes, rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_tightening_budget_changes_the_plan_and_an_impossible_one_names_the_least_that_fits(tmp_path):
     batch = make_batch("stack", 4, 64)
     path = tmp_path / "plan.json"

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from colo.comm import collectives
 from colo.errors import ColoError
 from colo.tensor import PARTIAL_SUM, REPLICATED, Conversion, Link, Mesh, Shard, ShardingSpec
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 
 
@@ -57,7 +58,7 @@ def _random_conversions(shape, native, count):
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["pairs", "native"])
-@pytest.mark.parametrize("shape", [(2,), (3,), (2, 2), (2, 1, 2), (2, 2, 2)])
+@pytest.mark.parametrize("shape", [(2,), (3,), (2, 2), (2, 1, 2), exhaustive((2, 2, 2))])
 def test_conversion_between_random_specs_gives_each_rank_its_chunk(shape, native):
     run_on_ranks(math.prod(shape), _random_conversions, shape, native, 40)
 
