@@ -96,7 +96,8 @@ class CountingGpu(Gpu):
     def __init__(self, capability: tuple[int, int] = (9, 0)) -> None:
         super().__init__(capability)
         # Real backends tell their timeout, and torch's fake one has no options at all.
-        FakeProcessGroup.options = SimpleNamespace(_timeout=dist.default_pg_timeout)  # type: ignore[assignment]
+        options = SimpleNamespace(_timeout=dist.default_pg_timeout, simulate_uniform_ranks=False)
+        FakeProcessGroup.options = options  # type: ignore[assignment]
         self.counts, self.simulation = Counts(), _Stopwatch()
         self._lifetimes: list[Lifetime] = []
         self._time = self._peak_time = 0

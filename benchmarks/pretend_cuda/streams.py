@@ -20,9 +20,10 @@ def merge(clock: Clock, other: Clock) -> None:
 class Stream:
     _numbers = itertools.count()
     device, device_index = CUDA, 0
+    device_type = 1  # CUDA, among c10's device types
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
-        self.cuda_stream = next(self._numbers)
+        self.cuda_stream = self.stream_id = next(self._numbers)
         self.clock: Clock = {self.cuda_stream: 0}
         self._outer: list[Stream] = []
 
