@@ -22,10 +22,12 @@ class Limits(NamedTuple):
 
     loss: float
     tensor: float
+    # A buffer's is tighter. One that advances with each call, as a power iteration does, may barely move at first.
+    state: float
 
 
-FP32_LIMITS = Limits(loss=1e-4, tensor=1e-3)
-NARROW_LIMITS = Limits(loss=1e-2, tensor=5e-2)
+FP32_LIMITS = Limits(loss=1e-4, tensor=1e-3, state=1e-5)
+NARROW_LIMITS = Limits(loss=1e-2, tensor=5e-2, state=5e-2)
 
 
 def sample_of(gradient: Tensor | None, size: int) -> Tensor:
@@ -66,7 +68,7 @@ def state_differences(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor],
             pairs[name] = (tensor if is_cache else found[name]), tensor
     differences = {}
     for name, (distance, size) in zip(pairs, _norms(list(pairs.values())).tolist(), strict=True):
-        if difference := relative_difference(distance, size, limits.tensor):
+        if difference := relative_difference(distance, size, limits.state):
             differences[name] = difference
     return differences
 

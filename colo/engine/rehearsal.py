@@ -49,7 +49,7 @@ class Findings:
             text += f", the gradients differ by {self.gradient_difference:.2%}"
         if self.state_differences:
             name = max(self.state_differences, key=self.state_differences.__getitem__)
-            text += f", and {name} is left {self.state_differences[name]:.2%} apart"
+            text += f", and {name} is left {100 * self.state_differences[name]:.3g}% apart"
         return text
 
 
@@ -128,12 +128,13 @@ class Rehearsal:
     def _compare(self, batch: WholeBatch, pieces: list[list[int]], first: _Trial) -> Findings | None:
         """Run the two pieces apart and together, with dropout and other draws fixed."""
         # The whole is twice a real micro-batch. It is sure to fit only without backward.
-        seen = torch.tensor([first.watcher.made_bytes, first.watcher.drew])
-        made_bytes, drew = Group.world().maximum(seen).tolist()
+        seen = torch.tensor([first.watcher.made_bytes, first.watcher.drew, first.watcher.used_data])
+        made_bytes, drew, used_data = Group.world().maximum(seen).tolist()
         fits = 2 * made_bytes < (self._plan.budget_bytes or 0) / 4
         purpose = Purpose.TRIAL if fits else Purpose.FORWARD_TRIAL
 
-        if drew and not self._in_turn:
+        # The first trial had real draws, and ran before the engine knew to allow for `.data`.
+        if (drew or used_data) and not self._in_turn:
             with self._undone(fixes_draws=True) as watcher:
                 first = self._trial(batch, pieces[0], purpose, watcher)
         with self._undone(fixes_draws=True) as watcher:

@@ -18,6 +18,7 @@ from colo.comm.collectives import Group
 from colo.errors import ColoError
 from colo.parallel import blocks
 from colo.parallel.fsdp_guards import USE_ZERO, InPlaceSafe, require_same_unit, require_same_weights
+from colo.parallel.recomputation import following_data_writes
 from colo.parallel.weights import changes
 from colo.parallel.weights.inventory import Inventory, install
 from colo.parallel.weights.weight import ReadShare, Weight
@@ -60,6 +61,7 @@ class FullyShardedModel:
         self._precision = precision
         self._device = device
         self._ranks = Group.world()
+        self._uses_data = False
         self._units = _units(model, inventory)
         self._unit_paths = list(self._units)
         # The whole tensor that stands in each weight's place while its unit runs, once that has run.
@@ -102,6 +104,7 @@ class FullyShardedModel:
     def allow_for(self, changed_weights: list[str], uses_data: bool) -> None:
         if changed_weights:
             raise changes.refusal_of_change_in_forward(changed_weights[0])
+        self._uses_data = uses_data
 
     def give_plain_weights(self, compiled: Mapping[str, nn.Module]) -> None:
         """Wrap each unit's forward, once blocks are compiled. A compiler would trace the wrappers for each call."""
@@ -140,7 +143,11 @@ class FullyShardedModel:
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        with self._precision.autocast(self._device.type), rebuild_for_backward():
+        with (
+            self._precision.autocast(self._device.type),
+            rebuild_for_backward(),
+            following_data_writes(self._uses_data),
+        ):
             try:
                 yield
             except RuntimeError as error:

@@ -24,6 +24,7 @@ from colo.comm.collectives import Group
 from colo.comm.mesh import world_rank
 from colo.errors import ColoError
 from colo.parallel import blocks
+from colo.parallel.recomputation import following_data_writes
 from colo.parallel.weights.collectives import WeightCollectives
 from colo.parallel.weights.fetch_on_use import FetchOnUse
 from colo.parallel.weights.fetcher import Fetcher
@@ -63,6 +64,7 @@ class ManagedModel:
         self._parameters = self._installed.parameters
         self.weights: dict[str, Weight] = dict(self._managed)
         self._changed_in_forward: list[ManagedWeight] = []
+        self._uses_data = False
 
         is_eager = plan.program is None
         self._collectives = WeightCollectives(
@@ -99,17 +101,21 @@ class ManagedModel:
         self._installed.begin_step(allows_gradient_hooks=not self._fetches)
         # A lowered graph needs no hook to find its weights. But the caller's own hooks must see them being used.
         self._graph_calls_fetcher = lowered and not hooks.any_active()
+        before = [weight.store.value.detach().clone() for weight in self._changed_in_forward]
         with ExitStack() as stack:
             if self._fetches and not self._graph_calls_fetcher:
                 stack.enter_context(use_hooks(self._hook))
             yield
         with torch.no_grad():
             self._finish_step(training)
+            for weight, earlier in zip(self._changed_in_forward, before, strict=True):
+                _merge_changes(weight.store.value, earlier)
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._precision.autocast(self._device.type))
+            stack.enter_context(following_data_writes(self._uses_data))
             if self._operators_see_copies and torch.is_grad_enabled():
                 # Or autograd would keep every gathered weight alive until backward.
                 stack.enter_context(rebuild_for_backward())
@@ -137,9 +143,6 @@ class ManagedModel:
         if training:
             self._sum_across_stages()
         self.take_changes()
-        # Each rank has changed these by its own rows. As with buffers, the first rank's values count.
-        for weight in self._changed_in_forward:
-            Group.world().broadcast(weight.store.value, 0)
 
     # What the caller does to the weights
 
@@ -153,6 +156,7 @@ class ManagedModel:
     def allow_for(self, changed_weights: list[str], uses_data: bool) -> None:
         # Where weights are fetched, `FetchOnUse` has already refused any change that it could not follow.
         self._changed_in_forward = self._installed.weights_at(changed_weights)
+        self._uses_data = uses_data
         if uses_data:
             self.fetcher.distrust_versions()
 
@@ -220,6 +224,18 @@ class ManagedModel:
             for rank_in_stage in range(plan.stage_mesh.size):
                 rank_sets.append(self._ranks_across_stages(holders, rank_in_stage))
         groups.make_groups(rank_sets)
+
+
+def _merge_changes(value: Tensor, earlier: Tensor) -> None:
+    """Collective. Make the replicas of a weight that forward has changed equal again, in place.
+
+    Each rank has changed it by its own rows, as an embedding with ``max_norm`` rescales the vectors that it looks up.
+    An element gets the mean over the ranks that changed it, in fp64, so that it is exact where they agree.
+    """
+    changed = value != earlier
+    terms = torch.stack([value.double().where(changed, 0.0), changed.double()])
+    total, count = Group.world().all_reduce([terms]).wait()[0]
+    value.copy_((total / count).where(count > 0, earlier))
 
 
 def _move_grad(parameter: Tensor, weight: ManagedWeight) -> None:

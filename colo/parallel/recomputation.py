@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from colo import compat
 from colo.errors import ColoError
@@ -33,6 +34,14 @@ def checkpointed(function: Callable[..., Any], arguments: Sequence[Any], **optio
         return function(*(parameters.get(position, value) for position, value in enumerate(values)))
 
     return checkpoint(call, *others, use_reentrant=False, **options)
+
+
+def following_data_writes(uses_data: bool) -> AbstractContextManager[Any]:
+    """Around the forward pass of a model that may write to a tensor's `.data` after autograd has saved the tensor.
+
+    Backward sees such a write. torch would stop recomputing a block at its last saved tensor, and so miss it.
+    """
+    return set_checkpoint_early_stop(False) if uses_data else nullcontext()
 
 
 def recompute(block: nn.Module, name: str) -> None:

@@ -146,8 +146,7 @@ class Runner:
         for tensor, boundary in zip(received, stage.boundary_tensors(outgoing=False), strict=True):
             tensor.requires_grad_(boundary.requires_grad and torch.is_grad_enabled())
 
-        # A filler must leave no mark on the model's state, such as batch norm's statistics.
-        model_state = nullcontext() if work.share else without_a_trace(work.model)
+        model_state = nullcontext() if self._advances_state(action.micro_batch) else without_a_trace(work.model)
         with self.timeline.span(action), model_state, self._model.forward_pass():
             result = stage(work.batch, received, work.seed)
 
@@ -166,6 +165,16 @@ class Runner:
         if torch.is_grad_enabled():
             with_grad = [tensor for tensor in received if tensor.requires_grad]
             self._in_flight[action.stage, action.micro_batch] = _InFlight(with_grad, outputs)
+
+    def _advances_state(self, micro_batch: int) -> bool:
+        """Whether a forward pass may leave its mark on the model's state, such as batch norm's statistics.
+
+        A filler's may not, unless this rank has only fillers. Then the first does, or a count of calls or a power
+        iteration would fall a step behind the other ranks for good.
+        """
+        if any(work.share for work in self._work):
+            return bool(self._work[micro_batch].share)
+        return micro_batch == 0
 
     def _add_to_totals(self, results: Mapping[str, Tensor], share: float) -> None:
         """A mean, such as the loss, counts by its share. A sum counts in full, unless it is from a filler."""

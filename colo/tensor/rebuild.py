@@ -86,7 +86,10 @@ def _rebuilder(view: Tensor, recipe: _Declaration) -> Callable[[], Tensor]:
 
 def _keeper(tensor: Tensor) -> Callable[[], Tensor]:
     version = compat.version_of(tensor)
-    kept = tensor.detach()
+    # Detaching breaks the cycle between an output and its own node. A buffer stays itself, as it does in plain
+    # autograd, where backward sees what was later assigned to its `.data`.
+    is_constant = type(tensor) is Tensor and not tensor.requires_grad
+    kept = tensor if is_constant else tensor.detach()
 
     def restore() -> Tensor:
         # Saved-tensor hooks switch off autograd's own check.

@@ -156,6 +156,7 @@ def _may_refuse(draw):
         or "weights" in limits
         or ("16 bits" in limits and "precision" in settings)
         or (settings["parallel"] == "fsdp" and "fsdp" in limits)
+        or (settings["parallel"] == "fsdp" and "precision" in settings and "fsdp in 16 bits" in limits)
     )
 
 

@@ -25,6 +25,7 @@ def block(*limits):
 
     "graph": it cannot be captured. "cut": its result depends on how the batch is cut. "weights": it changes a weight or
     runs autograd. "fsdp": FSDP2 cannot follow it. "rows": it needs two rows. "16 bits": it fails under autocast.
+    "fsdp in 16 bits": it reads weights during backward, when FSDP2 has them in another dtype.
     """
     return _register(BLOCKS, limits)
 
@@ -179,7 +180,7 @@ class ByLength(Base):
         return self.a(x) if x.shape[1] > 4 else x.tanh() * self.a.bias
 
 
-@block()
+@block("fsdp in 16 bits")
 class Checkpointed(Base):
     def forward(self, x, mask):
         return torch.utils.checkpoint.checkpoint(lambda x: self.a(x).tanh(), x * 1, use_reentrant=False)
