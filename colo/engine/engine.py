@@ -314,7 +314,7 @@ class Engine:
             self._rehearsed = len(batch.counts) > 1
 
     def _rehearse(self, batch: WholeBatch) -> None:
-        findings = Rehearsal(self.model, self.setup, self.plan, self._sharded, self._passes).run(batch)
+        findings = Rehearsal(self._objective, self.setup, self.plan, self._sharded, self._passes).run(batch)
         if findings is None:
             return
         warning = remedy(findings, len(batch.counts), self.setup, self.plan, self._programs)

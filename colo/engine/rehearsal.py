@@ -5,6 +5,7 @@ The trials run on the engine itself, so they need no device that could hold the 
 1. One real micro-batch goes forward and backward. What would fail in the first step is thus refused at the start.
 2. If the layout cuts the batch, two of its pieces run apart and together. For a mean over independent rows, the two
    ways give the same loss, gradients and buffers. Class weights, in-batch negatives and batch norm do not.
+3. If the loss has class weights that these pieces did not show, they run again with other labels.
 """
 
 from __future__ import annotations
@@ -14,13 +15,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from colo import compat
 from colo.comm.collectives import Group
-from colo.engine import comparison
+from colo.engine import comparison, labels
 from colo.engine.passes import Passes, Purpose, not_compiled
 from colo.engine.setup import Setup
 from colo.engine.watcher import Watcher
@@ -28,6 +28,7 @@ from colo.errors import ColoError, place_in_own_code
 from colo.parallel.weights.weight import ShardedModel
 from colo.pipeline import batches
 from colo.pipeline.micro_batches import BatchSplit, MicroBatch, WholeBatch, micro_batch_bounds
+from colo.pipeline.objective import Objective
 from colo.planner.plan import Plan
 from colo.tensor.python_state import without_a_trace
 
@@ -69,8 +70,9 @@ class Rehearsal:
     Every method is collective. All ranks run the same rows, so an error in the model reaches all of them.
     """
 
-    def __init__(self, model: nn.Module, setup: Setup, plan: Plan, sharded: ShardedModel, passes: Passes) -> None:
-        self._model = model
+    def __init__(self, objective: Objective, setup: Setup, plan: Plan, sharded: ShardedModel, passes: Passes) -> None:
+        self._objective = objective
+        self._model = objective.model
         self._setup = setup
         self._plan = plan
         self._sharded = sharded
@@ -87,7 +89,7 @@ class Rehearsal:
         if len(pieces) == 1:
             return None
         try:
-            return self._compare(batch, pieces, first)
+            return self._compare(batch, pieces, first) or self._compare_other_classes(batch, pieces, first.watcher)
         except (RuntimeError, ValueError, IndexError, AssertionError, ColoError):
             # The model takes only its own number of rows, or cannot do with fixed draws. Training asks for neither.
             return None
@@ -101,8 +103,8 @@ class Rehearsal:
                     pieces.append(list(range(start, stop)))
         if len(pieces) <= 2:
             return pieces
-        labels = _mean_labels(batch)
-        pieces.sort(key=lambda rows: labels[rows].mean())
+        row_means = labels.mean_labels(batch)
+        pieces.sort(key=lambda rows: row_means[rows].mean())
         return sorted([pieces[0], pieces[-1]])
 
     def _first_trial(self, batch: WholeBatch, rows: list[int]) -> _Trial:
@@ -167,6 +169,27 @@ class Rehearsal:
         bytes_a_row = made_bytes / len(pieces[0])
         return Findings(rows, whole.loss, loss, gradient_difference, state, bytes_a_row)
 
+    def _compare_other_classes(self, batch: WholeBatch, pieces: list[list[int]], watcher: Watcher) -> Findings | None:
+        """Compare again, with the lightest class in one piece and the heaviest in the other.
+
+        Class weights are for rare classes, which the first batch may well lack.
+        """
+        seen = [0, 0, 0]  # of a pipeline's stages, only the last sees the loss
+        if watcher.class_weights is not None:
+            weights = watcher.class_weights
+            lightest = weights.masked_fill(weights == 0, torch.inf).argmin()
+            seen = [int(lightest), int(weights.argmax()), len(weights)]
+        *classes, class_count = Group.world().maximum(torch.tensor(seen)).tolist()
+        if classes[0] == classes[1]:
+            return None
+        other_rows = labels.relabelled(batch, pieces, classes, class_count)
+        if other_rows is None:
+            return None
+        other = self._objective.counted(other_rows, batches.SharedValues(batch.dims))
+        if not all(other.counts[rows].any() for rows in pieces):
+            return None
+        return self._compare(other, pieces, self._first_trial(other, pieces[0]))
+
     @contextmanager
     def _undone(self, fixes_draws: bool) -> Iterator[Watcher]:
         """Around trials, after which the weights, buffers and Python state are as they were before."""
@@ -227,16 +250,3 @@ class Rehearsal:
         advice = f" If the model runs in plain PyTorch, try {', or '.join(cures)}." if cures else ""
         what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
         return f"A trial step on a micro-batch of {rows} failed{place_in_own_code(error)} with {what}{advice}"
-
-
-def _mean_labels(batch: WholeBatch) -> np.ndarray:
-    """A number for each row, from `labels`, or else from the smallest tensor of whole numbers."""
-    leaves, paths, _ = batches.flatten(batch.batch)
-    candidates = []
-    for leaf, path, dim in zip(leaves, paths, batches.batch_dims(batch.batch, batch.dims), strict=True):
-        if isinstance(leaf, Tensor) and dim is not None and leaf.numel() and not leaf.is_floating_point():
-            candidates.append((path != "labels", leaf.numel(), leaf.movedim(dim, 0)))
-    if not candidates:
-        return np.zeros(len(batch.counts))
-    labels = min(candidates, key=lambda candidate: candidate[:2])[2]
-    return labels.reshape(len(labels), -1).double().mean(1).cpu().numpy()

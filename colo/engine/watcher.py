@@ -17,6 +17,7 @@ from colo.tensor.modules import slot_of
 
 # What stands in for every draw of these operators. No row then depends on its place in the batch.
 _FIXED_DRAWS = {"bernoulli": 1, "rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5, "exponential": 0.5}
+_CLASS_LOSSES = (torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default)
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
@@ -29,6 +30,7 @@ class Watcher:
         self.changed: dict[str, tuple[Tensor, Tensor]] = {}  # by path, a weight's memory and its earlier content
         self.drew = False  # whether the result depends on chance
         self.used_data = False  # whether `.data` was taken of something other than a weight
+        self.class_weights: Tensor | None = None  # of a cross-entropy, if it has any
         self.made_bytes = 0  # of all results in forward: a bound on the activations
 
     @contextmanager
@@ -59,6 +61,8 @@ class Watcher:
         for tensor in tensors_in(written):
             if path := self._weight_in(tensor):
                 self._before_change(path)
+        if operator in _CLASS_LOSSES and args[2] is not None:  # (log probabilities, labels, weights, ...)
+            self.class_weights = args[2].detach().clone()
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         result = self._draw(operator, args, kwargs) if is_random else operator(*args, **kwargs)
         if not (written or operator.is_view or compat.in_backward()):

@@ -46,6 +46,29 @@ def test_the_cure_for_class_weights_is_exact():
     assert assert_matches(model, [BATCH] * 2, parallel="ddp", micro_batches=2, targets=weigh).differences == []
 
 
+def _class_weights_after_a_batch_of_one_class():
+    common = {**BATCH, "labels": torch.zeros(8, dtype=torch.long)}
+    layouts = [
+        {"parallel": "ddp"},
+        {"parallel": "zero"},
+        {"parallel": "auto", "micro_batches": 2},
+        {"parallel": "ddp", "pipeline": "gpipe", "micro_batches": 2},
+    ]
+    for layout in layouts:
+        (warning,) = start(Classifier(CLASS_WEIGHTS), common, mesh=2, **layout).differences
+        assert "differs from one device" in warning
+    assert not common["labels"].any()
+
+    # No alarm where the weights are equal, or where `targets` accounts for them.
+    assert not start(Classifier(torch.ones(3)), common, mesh=2, parallel="ddp").differences
+    model, weigh = Classifier(CLASS_WEIGHTS), lambda batch: CLASS_WEIGHTS[batch["labels"]]
+    assert not assert_matches(model, [common, BATCH], mesh=2, parallel="ddp", targets=weigh).differences
+
+
+def test_class_weights_are_found_though_the_first_batch_has_one_class():
+    run_on_ranks(2, _class_weights_after_a_batch_of_one_class)
+
+
 @pytest.mark.parametrize("parallel", ["ddp", "auto"])
 def test_dropout_raises_no_alarm_and_hides_none(parallel):
     assert not start(Classifier(dropout=0.5), BATCH, parallel=parallel, micro_batches=2).differences
