@@ -174,15 +174,16 @@ class Rehearsal:
 
         Class weights are for rare classes, which the first batch may well lack.
         """
-        seen = [0, 0, 0]  # of a pipeline's stages, only the last sees the loss
+        # Only a pipeline's last stage sees the loss. The others give zeros, and learn its figures from the maximum.
+        seen = [0, 0, 0]
         if watcher.class_weights is not None:
             weights = watcher.class_weights
             lightest = weights.masked_fill(weights == 0, torch.inf).argmin()
             seen = [int(lightest), int(weights.argmax()), len(weights)]
-        *classes, class_count = Group.world().maximum(torch.tensor(seen)).tolist()
-        if classes[0] == classes[1]:
+        light_class, heavy_class, class_count = Group.world().maximum(torch.tensor(seen)).tolist()
+        if light_class == heavy_class:
             return None
-        other_rows = labels.relabelled(batch, pieces, classes, class_count)
+        other_rows = labels.relabelled(batch, pieces, [light_class, heavy_class], class_count)
         if other_rows is None:
             return None
         other = self._objective.counted(other_rows, batches.SharedValues(batch.dims))

@@ -9,16 +9,19 @@ from colo.pipeline.timetable import Message, Timetable
 def run_with_blocking_transfers(timetable):
     """Returns what is left for each rank once none can go on."""
     positions, last = len(timetable.rows), timetable.stages - 1
-    todo = []
+    queues = []
     for row, due in zip(timetable.rows, timetable.transfers, strict=True):
-        todo.append([*due[0], *(item for action, after in zip(row, due[1:], strict=True) for item in (action, *after))])
+        items = list(due[0])
+        for action, transfers_after in zip(row, due[1:], strict=True):
+            items += [action, *transfers_after]
+        queues.append(items)
     made, arrived = set(), set()
     while True:
-        left = sum(map(len, todo))
-        for items in todo:
+        left = sum(map(len, queues))
+        for items in queues:
             if items and isinstance(items[0], Message):
                 message = items[0]
-                ends = todo[message.source % positions], todo[message.stage % positions]
+                ends = queues[message.source % positions], queues[message.stage % positions]
                 if all(end[:1] == [message] for end in ends):
                     assert message in made
                     arrived.update(end.pop(0) for end in ends)
@@ -27,8 +30,8 @@ def run_with_blocking_transfers(timetable):
                 if kind != "W" and stage != (0 if kind == "F" else last):
                     assert Message(kind == "F", stage, number) in arrived
                 made.add(action.message if kind != "W" else None)
-        if left == sum(map(len, todo)):
-            return todo
+        if left == sum(map(len, queues)):
+            return queues
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
