@@ -100,13 +100,13 @@ class Comparison:
         pace = pace_quartiles = memory_ratio = None
         if contender.paces:
             pace = contender.pace
-            pace_quartiles = _quartiles(contender.paces)
+            pace_quartiles = quartiles(contender.paces)
         if peers:
             memory_ratio = contender.peak_memory_mib / min(peer.peak_memory_mib for peer in peers)
         return {
             "name": contender.name,
             "step_s": contender.step_s,
-            "step_s_quartiles": _quartiles(contender.times),
+            "step_s_quartiles": quartiles(contender.times),
             "time_vs_first_quartiles": pace_quartiles,
             "time_vs_first": pace,
             "peak_memory_mib": contender.peak_memory_mib,
@@ -190,7 +190,7 @@ def _deviation(actual: Sequence[float], expected: Sequence[float]) -> float:
     return max(gaps)
 
 
-def _quartiles(times: Sequence[float]) -> list[float]:
+def quartiles(times: Sequence[float]) -> list[float]:
     """The lower and the upper one."""
     if len(times) == 1:
         return [times[0], times[0]]

@@ -98,7 +98,7 @@ def _resized(workload: workloads.Workload, options: argparse.Namespace) -> workl
 def save(options: argparse.Namespace, sections: Sequence[str], results: Any) -> str:
     """Write results.md and results.json, and return the Markdown."""
     command = f"python -m {options.command} {shlex.join(sys.argv[1:])}".strip()
-    versions = _versions("torch", "transformers", "accelerate", "lightning", "deepspeed")
+    versions = _versions("torch", "transformers", "accelerate", "lightning", "deepspeed", "trl", "peft")
     machine = f"{cores()} cores of {_processor()}"
     listed = ", ".join(f"{name} {version}" for name, version in versions.items())
     text = "\n\n".join([f"`{command}`", f"{machine}; {listed}.", *sections]) + "\n"

@@ -106,11 +106,11 @@ def train(run: Run, make_step: Callable[[Run, torch.device], Step]) -> RankRecor
     for index in range(run.warmup, run.warmup + run.steps):
         wait_for_turn()
         _time_step(step, run.workload.batch(index), device, record)
-    record.peak_memory_mib = _peak_bytes(device) / MIB
+    record.peak_memory_mib = peak_bytes(device) / MIB
     return record
 
 
-def _peak_bytes(device: torch.device) -> int:
+def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

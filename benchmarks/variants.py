@@ -50,12 +50,6 @@ def _plan(settings: str, run: Run, predict: bool) -> tuple[int, dict[str, Any], 
 
 def _job(settings: str, run: Run) -> Any:
     """The job that train.py would build from these overrides, on top of the settings that all contenders share."""
-    from hydra.types import RunMode
-    from omegaconf import open_dict
-
-    from colo.cli.config.build import JobRequest, validate
-    from colo.cli.config.loader import make_hydra
-
     shared = {
         "mesh": run.ranks,
         "device": run.device,
@@ -66,14 +60,22 @@ def _job(settings: str, run: Run) -> Any:
         "train.clip_norm": CLIP_NORM,
         "train.compile": run.compile,
     }
-    by_key = {key: f"{key}={value}" for key, value in shared.items()}
-    for override in shlex.split(settings):
-        by_key[override.partition("=")[0]] = override
-    overrides = list(by_key.values())
+    return job_from([f"{key}={value}" for key, value in shared.items()] + shlex.split(settings), Path())
+
+
+def job_from(overrides: list[str], run_dir: Path) -> Any:
+    """The job that train.py would build. Where a key is given twice, the later one counts."""
+    from hydra.types import RunMode
+    from omegaconf import open_dict
+
+    from colo.cli.config.build import JobRequest, validate
+    from colo.cli.config.loader import make_hydra
+
+    overrides = list({override.partition("=")[0]: override for override in overrides}.values())
     config = make_hydra(None, None)[1].load_configuration("config", overrides, RunMode.RUN)
     with open_dict(config):
         del config["hydra"]
-    return JobRequest(validate(config), overrides, Path(), "").build()
+    return JobRequest(validate(config), overrides, run_dir, "").build()
 
 
 def _make_step(pickled: bytes, data_limit_mib: float | None, run: Run, device: torch.device) -> Step:

@@ -30,6 +30,7 @@ _COMPARED = (
 _LATER_LISTS = (("optim", "groups"), ("train", "freeze"))
 # Data is compared by its content, so it may move.
 _PATHS = ("data.path", "data.val_path", "data.cache_dir")
+_FREE = (*_PATHS, "task.workers")
 # With these changed, the saved tensors would mean something else.
 _FIXED = ("optim", "task", "reparam")
 _START_ANEW = "or start a new run in another hydra.run.dir"
@@ -67,6 +68,11 @@ def find_resumable(
     checkpoints = _open_whole(_candidates(run_dir, resume))
     if checkpoints:
         newest = checkpoints[0]
+        if "position" not in newest.manifest["progress"]:
+            raise ColoError(
+                f"{newest.path} was saved by engine.save, so it has no place in the data to resume from. "
+                "Start a new run from its weights, with model.start_from."
+            )
         _require_same_run(newest, identity, steps, allow_changes)
         if 0 < steps < newest.step:
             raise ColoError(
@@ -155,13 +161,22 @@ def _candidates(run_dir: Path, resume: str | None) -> list[Path]:
             logger.warning("%s has checkpoints of its own, which are used in place of resume=%s.", run_dir, resume)
         return own
 
+    return _paths_at(source, f"resume={resume}")
+
+
+def checkpoints_at(source: Path) -> list[Checkpoint]:
+    """Those of a run's folder, newest first, or the one that `source` is."""
+    return _open_whole(_paths_at(source, str(source)))
+
+
+def _paths_at(source: Path, as_typed: str) -> list[Path]:
     is_one_checkpoint = (source / MANIFEST).exists() or (source / ".metadata").exists()
     if is_one_checkpoint:
         return [source]
     if found := _checkpoints_in(source / "checkpoints") or _checkpoints_in(source):
         return found
     problem = "has no checkpoint" if source.exists() else "does not exist"
-    raise ColoError(f"resume={resume} {problem}. Name a run folder, or one of the folders in its checkpoints/.")
+    raise ColoError(f"{as_typed} {problem}. Name a run folder, or one of the folders in its checkpoints/.")
 
 
 def _checkpoints_in(root: Path) -> list[Path]:
@@ -248,7 +263,7 @@ def _config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterat
                 config[section][key] = config[section].get(key) or []
     for section in _COMPARED:
         for change in _changes(section, _lookup(before, section), _lookup(now, section)):
-            if change.key not in _PATHS and not _same_file(change.old, change.new):
+            if change.key not in _FREE and not _same_file(change.old, change.new):
                 yield change
 
 

@@ -58,6 +58,13 @@ class Peers:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
         return tensor.tolist()
 
+    def broadcast(self, sender: int, make: Callable[[], T]) -> T:
+        """What ``make`` gives on that rank, on every rank."""
+        value: list[Any] = [make() if self.rank == sender else None]
+        if self.size > 1:
+            dist.broadcast_object_list(value, sender, self.group, device=torch.device("cpu"))
+        return value[0]
+
     def on_first(self, work: Callable[[], T], *, keep_error_class: bool = False) -> T:
         """Run ``work`` on rank 0, and give every rank its result.
 
@@ -65,19 +72,19 @@ class Peers:
         that of a solver with a time limit can. A `ColoError` is raised on every rank, so that none is left waiting.
         It becomes a `SharedError`, unless the caller tells errors apart and asks to ``keep_error_class``.
         """
-        outcome: list[Any] = [None]
-        if self.rank == 0:
+
+        def attempt() -> T | ColoError:
             try:
-                outcome[0] = work()
+                return work()
             except ColoError as error:
-                outcome[0] = error
-        if self.size > 1:
-            dist.broadcast_object_list(outcome, 0, self.group, device=torch.device("cpu"))
-        if not isinstance(outcome[0], ColoError):
-            return outcome[0]
+                return error
+
+        outcome = self.broadcast(0, attempt)
+        if not isinstance(outcome, ColoError):
+            return outcome
         if keep_error_class:
-            raise outcome[0]
-        raise SharedError(str(outcome[0]))
+            raise outcome
+        raise SharedError(str(outcome))
 
     def close(self) -> None:
         if self._owns_group:

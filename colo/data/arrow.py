@@ -57,8 +57,8 @@ def read_batches(batches: Iterable[Any], schema: Any, name: str, columns: Column
     if match is None:
         raise columns.missing(schema.names, name)
     classes = None
-    if "label" in match.columns:
-        classes = _class_names(schema, schema.names[match.columns["label"]])
+    for role in match.columns.keys() & {"label", "tags"}:
+        classes = _class_names(schema, schema.names[match.columns[role]])
 
     for number, record in enumerate(_records(batches, columns.useful(schema.names)), 1):
         row = columns.row(record, f"{name}, row {number}")
@@ -69,6 +69,8 @@ def read_batches(batches: Iterable[Any], schema: Any, name: str, columns: Column
             # `datasets` gives a row with no label the number -1.
             row.values["label"] = classes[label] if 0 <= label < len(classes) else None
             row.classes = classes
+        elif classes and any(isinstance(row.values.get(role), list) for role in ("label", "tags")):
+            row.classes = classes  # the task that reads a list of classes looks their names up
         yield row
 
 
@@ -104,6 +106,8 @@ def _class_names(schema: Any, column: str) -> list[str] | None:
     """The names behind a column of class numbers, which `datasets` keeps in the schema."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     feature = described.get("info", {}).get("features", {}).get(column)
+    while isinstance(feature, list) or (isinstance(feature, dict) and "feature" in feature):  # a list of classes
+        feature = feature[0] if isinstance(feature, list) else feature["feature"]
     return feature.get("names") if isinstance(feature, dict) else None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -39,10 +39,13 @@ class Encoding:
     vocab_size: int | None = None
     tokenizer: Tokenizer | None = None
     image: ImageFormat | None = None
+    class_count: int = 2  # known once a classifier's labels have been numbered
 
 
 class Batcher(Protocol):
     """The part of a `Task` that a corpus needs."""
+
+    classifies: ClassVar[bool]
 
     def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> dict[str, Tensor]: ...
 
@@ -92,7 +95,7 @@ class CorpusSplit:
             return {"input_ids": self.store.values("input_ids")[start : start + self.width]}
         row = self.store.row(index)
         if self.classes:
-            row["labels"] = np.array([self.classes[row["labels"][0]]])
+            row["labels"] = np.array([label if label < 0 else self.classes[label] for label in row["labels"]])
         return row
 
     def _indices(self, places: np.ndarray) -> np.ndarray:
@@ -169,7 +172,9 @@ class Corpus:
     @property
     def largest_id(self) -> int:
         """The largest token id in any row. A classifier's labels are not tokens."""
-        token_columns = ("input_ids",) if self.label_names else ("input_ids", "labels")
+        token_columns = {"input_ids", "rejected_input_ids"}
+        if not self.task.classifies:
+            token_columns.add("labels")
         largest = 0
         for split in self._splits:
             for name in split.store.columns.keys() & token_columns:

@@ -208,6 +208,7 @@ class Mixture(Corpus):
     def _join(self, batches: list[dict[str, Tensor]], order: np.ndarray) -> dict[str, Tensor]:
         """The batches one after another, padded on the right to the widest, and then these of their rows."""
         fills = {"input_ids": self.encoding.pad_id, "labels": IGNORE}
+        fills |= {f"rejected_{key}": fill for key, fill in fills.items()}
         joined = {}
         for key in self.keys:
             pieces = [batch[key] if key in batch else _stand_in(key, batch["input_ids"]) for batch in batches]

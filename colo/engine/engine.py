@@ -7,6 +7,7 @@ import logging
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -78,7 +79,7 @@ class Engine:
         self.steps = 0  # updates so far; with the seed, this fixes the dropout masks
         self.loss_scale = setup.precision.loss_scale(device)  # None unless the precision needs one
         self.aliases = inventory.aliases  # a tied weight's other names, each with its first
-        self.parameter_count = sum(entry.numel for entry in inventory.weights.values())
+        self.parameter_count = sum(inventory.weights[name].numel for name in inventory.saved_weights)
         self.differences: list[str] = []  # the warnings, if any, of how this run differs from one device
 
         self._inventory = inventory
@@ -190,6 +191,23 @@ class Engine:
         generation = Generation(self.model, self.plan, self._passes, self._seed, self._trained_length)
         with self._evaluation_mode():
             return generation.run(input_ids, attention_mask, max_new_tokens, sampling, stop_token_ids, pad_token_id)
+
+    def save(self, folder: str | Path, state: Mapping[str, Any] | None = None, *, keep: int | None = None) -> Path:
+        """Write a checkpoint, as the trainer does, to ``folder``/checkpoints/step-N. Returns that path.
+
+        It has the weights, the optimizer's state, the step and rank 0's ``state``, which must be what JSON can hold.
+        With ``keep``, only so many checkpoints stay.
+        """
+        from colo.checkpoint import own_loop  # checkpoints are built on the engine
+
+        return own_loop.save(self, Path(folder).expanduser().absolute(), dict(state or {}), keep)
+
+    def load(self, folder: str | Path) -> dict[str, Any]:
+        """Restore a checkpoint of any layout, or the newest whole one in a folder. Returns its ``state``."""
+        from colo.checkpoint import own_loop
+
+        self._pending = None
+        return own_loop.load(self, Path(folder).expanduser().absolute())
 
     def state_dict(self) -> dict[str, Tensor]:
         """Whole fp32 tensors on the CPU. For a model that does not fit there, use `full_tensors`."""

@@ -153,7 +153,7 @@ class PlanBuilder:
         state_bytes = 0.0
         for name, layout in inputs.layouts_under(DDP()).items():
             entry = inputs.inventory.weights[name]
-            cost = pricing.weight(entry, layout, uses=1, exact=entry.trainable or inputs.exact_frozen)
+            cost = pricing.weight(entry, layout, uses=1, exact=entry.is_exact(inputs.exact_frozen))
             state_bytes += cost.weight_bytes + cost.gradient_bytes + cost.optimizer_bytes
         return Zero() if state_bytes > inputs.budget_bytes / 2 else DDP()
 

@@ -93,7 +93,7 @@ class StartingValues:
         else:
             shard = spec.shard(self.whole(name)).float()
         entry = self._entries[name]
-        if is_from_source and not entry.trainable and self._is_in_files(name):
+        if is_from_source and not (entry.trainable or entry.in_frozen_model) and self._is_in_files(name):
             self._digests[name] = digest_term(shard, spec, entry.shape, self._device)
         return shard
 

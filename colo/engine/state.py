@@ -45,7 +45,7 @@ class State:
             for part in weight.parts:
                 owners[f"{name}.{part}"] = name
         # A derived weight comes in the place of its first part, so that a layer's weights stay together.
-        names = [owners.get(name, name) for name in (*self._inventory.weights, *self._inventory.saved_buffers)]
+        names = [owners.get(name, name) for name in (*self._inventory.saved_weights, *self._inventory.saved_buffers)]
         for name in dict.fromkeys(names):
             if name in derived:
                 yield name, derived[name].compute(self._full_parts(name)).cpu()
@@ -54,7 +54,7 @@ class State:
 
     def full_gradients(self) -> Iterator[tuple[str, Tensor | None]]:
         """Each whole gradient, on the CPU. None for a weight that has none."""
-        for name in self._inventory.weights:
+        for name in self._inventory.saved_weights:
             gradient = self._weights[name].grad if name in self._weights else None
             # Only a stage that holds the weight knows whether it has a gradient.
             exists = self._across_stages.broadcast(torch.tensor(gradient is not None), self._plan.holders(name)[0])
@@ -65,7 +65,7 @@ class State:
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         """Take this rank's share of each whole tensor. All names and shapes are checked before any is written."""
-        shapes = {name: entry.shape for name, entry in self._inventory.weights.items()}
+        shapes = {name: self._inventory.weights[name].shape for name in self._inventory.saved_weights}
         for name in self._inventory.saved_buffers:
             shapes[name] = self._inventory.buffers[name].shape
         given = {self._inventory.aliases.get(name, name): tensor for name, tensor in tensors.items()}
@@ -84,7 +84,7 @@ class State:
 
     def _shards(self) -> dict[str, LocalShard]:
         self.agree_on_buffers()
-        shards = {name: weight.shard() for name, weight in self._weights.items()}
+        shards = {name: self._weights[name].shard() for name in self._inventory.saved_weights if name in self._weights}
         for name, buffer in self.saved_buffers().items():
             shards[name] = LocalShard.of(buffer, self._whole, tuple(buffer.shape))
         return shards

@@ -35,6 +35,9 @@ def finish(run: Run) -> None:
     run.checkpoints.close()
     if trains and not run.stop.granted:
         _export(run, export)
+    if not run.stop.granted:
+        run.callbacks.tell("on_end")
+        run.summary |= run.log_callbacks()
 
     run.summary |= run.records.meter.typical_speed()
     run.summary["peak_memory_mib"] = run.records.peak_memory_mib()
@@ -43,7 +46,7 @@ def finish(run: Run) -> None:
         run.summary |= {"status": "interrupted", "signal": run.stop.signal}
     else:
         run.summary["status"] = "finished"
-    if run.best.out_of_patience and engine.steps < run.last_step:
+    if run.ends_early and engine.steps < run.last_step:
         run.summary["stopped_early"] = True
     engine.close()
     run.peers.close()
@@ -86,7 +89,9 @@ def _say_how_it_ended(run: Run, export: Path) -> None:
         how_to_go_on = "To continue"
     else:
         standing = run.best.standing
-        if run.summary.get("stopped_early"):
+        if run.callbacks.stopped:
+            run.records.say(f"Stopped after step {run.engine.steps} by a callback.")
+        elif run.summary.get("stopped_early"):
             run.records.say(f"Stopped after step {run.engine.steps}: {standing.without_gain} evaluations had no gain.")
         if standing.step is not None:
             run.records.say(f"Best: {standing.metric} {standing.value:.4g} at step {standing.step}")

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from colo.data import Corpus
+from colo.job.feeding import own_batches
 from colo.job.records import perplexity
 from colo.job.run import Run
 
@@ -25,10 +26,10 @@ class _Sums:
 
 def is_evaluated(run: Run, step: int) -> bool:
     """Whether an evaluation follows this step. One always follows the last."""
-    if run.corpus.val_rows == 0 and not run.job.train.prompts:
+    if run.corpus.val_rows == 0 and not run.job.train.prompts and not run.callbacks.listen_to("on_evaluation"):
         return False
     every = run.job.train.eval_every
-    return step == run.last_step or bool(every and step % every == 0)
+    return step == run.last_step or run.callbacks.stopped or bool(every and step % every == 0)
 
 
 def measure(run: Run, rows: int | None) -> dict[str, float]:
@@ -49,7 +50,9 @@ def measure(run: Run, rows: int | None) -> dict[str, float]:
             source_losses[f"val_loss/{name}"] = sums.totals["loss"] / sums.targets
     run.stop.poll_soon()
 
-    means = {f"val_{name}": total / together.targets for name, total in together.totals.items()}
+    means = {name: total / together.targets for name, total in together.totals.items()}
+    means |= run.job.task.figures(means)
+    means = {f"val_{name}": mean for name, mean in means.items() if not name.startswith("_")}
     if means and (value := perplexity(run.job.task, means["val_loss"])) is not None:
         means["val_perplexity"] = value
     # JSON has no infinity. A loss that is not finite stays, for the caller to stop at.
@@ -59,8 +62,8 @@ def measure(run: Run, rows: int | None) -> dict[str, float]:
 
 def _sum_over(run: Run, corpus: Corpus, rows: int | None) -> _Sums:
     sums = _Sums()
-    for selection in corpus.select_val(run.job.train.batch_size, rows):
-        batch = run.own_rows(selection, training=False).count(run.job.task.count_targets)
+    selections = list(corpus.select_val(run.job.train.batch_size, rows))
+    for batch in own_batches(run, selections.__getitem__, len(selections), training=False):
         result = run.engine.evaluate(batch)
         if result.targets:
             sums.add(result.targets, {"loss": result.loss * result.targets, **result.metrics})

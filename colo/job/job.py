@@ -4,6 +4,7 @@ The config becomes a `Job`. `get_ready` then does what needs doing only once, an
 reads the data, finds the checkpoints and makes the plan. The result, a `Ready`, is what each rank is given.
 """
 
+import copy
 import dataclasses
 import logging
 from dataclasses import dataclass, field
@@ -14,18 +15,22 @@ from colo.checkpoint import CheckpointSettings, ExportSettings
 from colo.checkpoint.folder import Checkpoint
 from colo.checkpoint.resume import RunIdentity, find_evaluated, find_resumable
 from colo.data import Corpus, Data
+from colo.data.dataset import DatasetCorpus
 from colo.data.tokenizer import Chars
 from colo.engine import Engine, make_plan, prepare
 from colo.engine.setup import Setup
 from colo.errors import ColoError
+from colo.job.callbacks import require_events
 from colo.job.leaks import refuse_leaks
 from colo.job.settings import TrainSettings
 from colo.job.starting_point import reading_checkpoints
 from colo.models.built import BuiltModel, ModelSource
+from colo.models.huggingface import HuggingFace
+from colo.models.paired import add_reference, add_teacher
 from colo.optim import Schedule
 from colo.planner.plan import Plan
 from colo.precision.update import OptimizerFactory
-from colo.tasks import Task, example_batch, load_corpus
+from colo.tasks import DPO, Custom, Distill, Task, example_batch, load_corpus
 from colo.tasks.preview import show_corpus
 from colo.tasks.prompts import encode_prompts
 from colo.tracking import WandB
@@ -50,6 +55,7 @@ class Job:
     train: TrainSettings = field(default_factory=TrainSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     export: ExportSettings = field(default_factory=ExportSettings)
+    callbacks: dict[str, Any] = field(default_factory=dict)  # by name; see `callbacks`
     resume: str | None = None
     mode: str = "train"
     tune_cpu: bool = True  # whether a CPU rank calls `colo.launch.tuning.tune_cpu_rank`
@@ -61,11 +67,24 @@ class Job:
             raise ColoError(f"mode={self.mode} is not known. Use one of: {', '.join(MODES)}.")
         # The engine knows nothing of tasks, so the task's way to count targets and metrics goes into its setup.
         setup = dataclasses.replace(self.setup, targets=self.task.count_targets, metrics=self.task.metrics)
+        require_events(self.callbacks)
         object.__setattr__(self, "setup", setup)
         object.__setattr__(self, "model", reading_checkpoints(self.model, self.data.cache_dir))
+        if isinstance(self.task, Distill) and not isinstance(self.task.teacher, ModelSource):
+            teacher = reading_checkpoints(HuggingFace(str(self.task.teacher)), self.data.cache_dir)
+            object.__setattr__(self, "task", dataclasses.replace(self.task, teacher=teacher))
         object.__setattr__(self, "run_dir", Path(self.run_dir).absolute())
         if self.checkpoint.best is not None and not self.checkpoint.enabled:
             raise ColoError("checkpoint.best needs checkpoints. Drop it, or drop checkpoint.enabled=false.")
+
+    def fitted_to(self, corpus: Corpus) -> "Job":
+        """A copy whose setup has what only the data can tell."""
+        setup = dataclasses.replace(self.setup, metrics=self.task.metrics_for(corpus))
+        if isinstance(corpus, DatasetCorpus):
+            setup = dataclasses.replace(setup, batch_dims=corpus.batch_dims)
+        job = copy.copy(self)
+        object.__setattr__(job, "setup", setup)
+        return job
 
     @property
     def optimizer(self) -> OptimizerFactory | None:
@@ -108,6 +127,7 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
     Under torchrun one rank calls this for the others, with `with_plan=False`.
     """
     corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
+    job = job.fitted_to(corpus)
     _require_data_to_suit(job, corpus)
     built = _build_model(job, corpus)
     identity = RunIdentity(job.config, built.fingerprint(), corpus.fingerprint() | _alphabet_of(corpus))
@@ -124,11 +144,12 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
 
 def show_plan(job: Job) -> dict[str, Any]:
     """`mode=plan`: prints the plan, saves it as plan.json and returns its content."""
-    if job.data.path is None:
+    if job.data.path is None and not isinstance(job.task, Custom):
         corpus = None
         batch = example_batch(job.data, job.task, job.model, job.train.batch_size)
     else:
         corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
+        job = job.fitted_to(corpus)
         batch = corpus.example_batch(job.train.batch_size)
     plan = make_plan(_build_model(job, corpus).module, job.optim, job.setup, batch, predict=True)
     job.run_dir.mkdir(parents=True, exist_ok=True)
@@ -182,6 +203,10 @@ def _build_model(job: Job, corpus: Corpus | None) -> BuiltModel:
     built = job.model.build(job.task, corpus, job.setup.seed)
     if corpus is not None:
         corpus.fit_to(built.module)
+    if isinstance(job.task, DPO):
+        add_reference(built, lambda: job.model.build(job.task, corpus, job.setup.seed), job.setup.reparam)
+    if isinstance(job.task, Distill):
+        add_teacher(built, job.task.teacher, job.setup.seed)
     if job.mode == "check":
         # No two layouts draw the same dropout masks.
         built.module.eval()

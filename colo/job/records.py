@@ -9,7 +9,7 @@ from colo.checkpoint.folder import Checkpoint
 from colo.comm.peers import Peers
 from colo.engine import Engine, StepResult
 from colo.job.job import Job
-from colo.tasks import CausalLM, MaskedLM, Seq2Seq, Task
+from colo.tasks import DPO, CausalLM, Distill, MaskedLM, Seq2Seq, Task
 from colo.tracking import memory
 from colo.tracking.files import read_metrics
 from colo.tracking.meter import Meter, Reading
@@ -20,7 +20,8 @@ _LARGEST_LOG = 700  # the exponential of anything larger is past what a float ho
 
 def perplexity(task: Task, loss: float) -> float | None:
     """The exponential of a loss that is a cross-entropy for each token. None for any other."""
-    if isinstance(task, CausalLM | MaskedLM | Seq2Seq) and loss < _LARGEST_LOG:
+    is_cross_entropy = isinstance(task, CausalLM | MaskedLM | Seq2Seq) and not isinstance(task, DPO | Distill)
+    if is_cross_entropy and loss < _LARGEST_LOG:
         return math.exp(loss)
     return None
 

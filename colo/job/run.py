@@ -11,9 +11,8 @@ import torch
 
 from colo.checkpoint.checkpointer import Checkpointer
 from colo.comm.peers import Peers, SharedError
-from colo.data.corpus import Selection
-from colo.data.own_rows import OwnRows
 from colo.job.best import Best
+from colo.job.callbacks import Callbacks, RunView
 from colo.job.job import Ready
 from colo.job.messages import layout_names
 from colo.job.records import Records
@@ -48,7 +47,7 @@ class Run:
         self.stop = StopRequest(self.peers)
         self.idle_mib = memory.current_mib(torch.device(self.job.setup.device_type))
         self.built = ready.build_model()
-        self.flops_per_token = functools.cache(self.built.flops_per_token)
+        self.flops_per_token = functools.cache(self.built._step_flops_per_token)
         self.engine = ready.start_engine(self.built)
         # Before a checkpoint puts back the rates of its own step. An optimizer that finds its own rate has None.
         groups = self.engine.optimizer.param_groups if self.engine.optimizer else []
@@ -85,15 +84,18 @@ class Run:
             self._say_what_trains()
         self.records = Records(self.job, self.engine, self.peers, self.summary, wandb_state)
 
+        view = RunView(self.engine, self.peers.rank, self.job.run_dir, self.last_step, self._tokenizer)
+        self.callbacks = Callbacks(self.job.callbacks, view, self.peers, progress.get("callbacks", {}))
+
     @property
     def epoch(self) -> float | None:
         """How many times the training rows have been gone through. None for a mixture or a stream."""
         return self.consumed.rows / self.corpus.train_rows if self.corpus.has_epochs else None
 
-    def own_rows(self, selection: Selection, training: bool) -> OwnRows:
-        """A global batch of which this rank builds only the rows that it will read."""
-        expected = self.engine.internals.passes.own_rows(len(selection.places), training)
-        return OwnRows(selection, expected, self.engine.device)
+    @property
+    def ends_early(self) -> bool:
+        """Whether the run is to finish before its last step, as patience or a callback may ask."""
+        return self.best.out_of_patience or self.callbacks.stopped
 
     def progress(self) -> dict[str, Any]:
         """All that a checkpoint needs besides the engine. The schedule, the shuffle and dropout follow from it."""
@@ -109,12 +111,28 @@ class Run:
             progress["best"] = self.best.state()
         if self.engine.loss_scale:
             progress["loss_scale"] = self.engine.loss_scale.state_dict()
+        if states := self.callbacks.state():
+            progress["callbacks"] = states
         return progress
 
     def save(self, *, background: bool = False, prune: bool = True) -> None:
         """Collective. Saves a checkpoint of the present step, unless there is one."""
         self.best.link()
-        self.checkpoints.save(self.progress(), background=background, prune=prune)
+        if not self.callbacks.listen_to("on_save"):
+            self.checkpoints.save(self.progress(), background=background, prune=prune)
+            return
+        # A callback is given a checkpoint that is whole, so the save cannot go on in the background.
+        before = self.checkpoints.latest
+        self.checkpoints.save(self.progress(), prune=prune)
+        if (latest := self.checkpoints.latest) and latest != before:
+            self.callbacks.tell("on_save", latest)
+            self.log_callbacks()
+
+    def log_callbacks(self) -> dict[str, float]:
+        """Collective. Records what callbacks have logged after this step's own line, and returns it."""
+        figures = self.callbacks.take_figures()
+        self.records.log({"step": self.engine.steps, **figures})
+        return figures
 
     def save_before_failing(self) -> str:
         """Saves and returns a sentence on the outcome. No older checkpoint is removed, since it may be better."""
@@ -125,6 +143,10 @@ class Run:
         if not self.checkpoints.up_to_date:
             return ""
         return f"The run is saved up to step {self.engine.steps}."
+
+    def _tokenizer(self) -> Any:
+        tokenizer = self.corpus.encoding.tokenizer
+        return tokenizer.as_transformers() if tokenizer else None
 
     def _last_step(self) -> int:
         if self.job.mode == "eval":

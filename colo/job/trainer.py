@@ -5,17 +5,17 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import torch
 
-from colo.data.own_rows import OwnRows
 from colo.engine import StepResult
 from colo.engine.average import averaged
 from colo.job import ending
 from colo.job.divergence import DivergenceGuard
 from colo.job.evaluation import is_evaluated, measure
+from colo.job.feeding import OwnBatch, training_batches
 from colo.job.job import Ready
 from colo.job.profiling import StepProfiler
 from colo.job.run import Consumed, Run
@@ -33,7 +33,9 @@ def train(ready: Ready) -> dict[str, Any]:
     with run.stop:
         try:
             run.records.open(run.resumed, run.last_step)
-            _loop(run)
+            run.callbacks.tell("on_start")
+            with closing(training_batches(run)) as batches:  # which ends any worker processes
+                _loop(run, batches)
             ending.finish(run)
         except BaseException as error:
             ending.fail(run, error)
@@ -41,30 +43,33 @@ def train(ready: Ready) -> dict[str, Any]:
     return run.summary
 
 
-def _loop(run: Run) -> None:
+def _loop(run: Run, batches: Iterator[OwnBatch]) -> None:
     """Trains from the engine's present step to the last, or until a stop is granted or patience runs out."""
     engine = run.engine
     guard = DivergenceGuard(run)
     _evaluate_at_start(run, guard)
-    if run.stop.granted or run.best.out_of_patience:
+    if run.stop.granted or run.ends_early:
         return
 
     first, last = engine.steps + 1, run.last_step
     profiler = StepProfiler(run)
     run.records.meter.restart_clock()
-    for step, batch in enumerate(_batches(run), first):
+    for step, batch in enumerate(batches, first):
         _set_learning_rates(run, step)
         with profiler.around(step):
             result = engine.step(batch)
         _record_step(run, step, batch, result)
         guard.note_step(step)
+        run.callbacks.tell("on_step", result)
 
         # A failed write is known to one rank at first. It stops all of them here, and `finish` raises it.
         write_failed = run.checkpoints.failed or run.records.log_failure() is not None
         stopping = run.stop.poll(trouble=write_failed)
         evaluating = is_evaluated(run, step)
-        logged = stopping or evaluating or step in (first, last) or step % run.job.train.log_every == 0
+        is_due = step in (first, last) or step % run.job.train.log_every == 0
+        logged = is_due or stopping or evaluating or run.callbacks.has_figures
         saving = run.checkpoints.due(step) and step < last  # `finish` saves the last
+        logged = logged or (saving and run.callbacks.listen_to("on_save"))  # what it logs joins this step's line
         needs_results = logged or saving or run.records.meter.warming_up or profiler.ends_with(step)
         if not needs_results and not _reading_is_free(engine.device):
             continue  # the host runs ahead of the GPU, and queues the next step
@@ -75,14 +80,17 @@ def _loop(run: Run) -> None:
         if logged:
             run.best.link()
             row = run.records.metrics_row(reading, result, run.consumed.tokens, run.epoch)
+            row |= run.callbacks.take_figures()
             if evaluating and not stopping:
                 row |= _evaluate(run, guard)
             run.records.log(row)
             _follow_best(run, row)
-        if run.stop.granted or run.best.out_of_patience:
+        if run.stop.granted or run.ends_early:
             break
         if saving:
             run.save(background=True)
+        if run.ends_early:
+            break
         run.records.meter.restart_clock()
     profiler.write()  # of a run that ends amid its traced steps
 
@@ -105,7 +113,7 @@ def _evaluate_at_start(run: Run, guard: DivergenceGuard) -> None:
         return
     # A misspelt figure, or a model that cannot write, is not to be found out hours later.
     complete_prompts(run, most_tokens=1)
-    if run.job.checkpoint.best not in (None, "val_loss"):
+    if run.job.checkpoint.best not in (None, "val_loss") and not run.callbacks.listen_to("on_evaluation"):
         run.best.require_metric_in(measure(run, run.job.train.batch_size))
 
 
@@ -117,6 +125,8 @@ def _evaluate(run: Run, guard: DivergenceGuard) -> dict[str, float]:
         is_finite = math.isfinite(figures.get("val_loss", 0))
         if is_finite and not run.stop.granted:
             log_samples(run)
+            run.callbacks.tell("on_evaluation", dict(figures))
+            figures |= run.callbacks.take_figures()
     if not is_finite:
         raise guard.diverged(f"The validation loss after {step} steps is {figures['val_loss']}.", last_good=step)
     if step == 0:
@@ -135,26 +145,6 @@ def _follow_best(run: Run, row: dict[str, Any]) -> None:
     run.summary |= run.best.summary()
 
 
-def _batches(run: Run) -> Iterator[OwnRows]:
-    """The global batches that are left. This rank's rows of each are built while the one before it trains."""
-    size = run.job.train.batch_size
-    count = run.last_step - run.engine.steps
-    start = run.consumed.rows
-    end = start + count * size if run.end_position is None else run.end_position
-
-    def build(index: int) -> OwnRows:
-        position = start + index * size
-        return run.own_rows(run.corpus.select_train(position, min(size, end - position)), training=True)
-
-    with ThreadPoolExecutor(1, thread_name_prefix="colo-batches") as thread:
-        coming = None
-        for index in range(count):
-            batch = coming.result() if coming else build(0)
-            if index + 1 < count:
-                coming = thread.submit(build, index + 1)
-            yield batch.count(run.job.task.count_targets)
-
-
 def _set_learning_rates(run: Run, step: int) -> None:
     """The schedule is a function of the step alone, so it has no state to save."""
     factor = run.job.lr_schedule(step, run.last_step)
@@ -163,7 +153,7 @@ def _set_learning_rates(run: Run, step: int) -> None:
             group["lr"] = rate * factor
 
 
-def _record_step(run: Run, step: int, batch: OwnRows, result: StepResult) -> None:
+def _record_step(run: Run, step: int, batch: OwnBatch, result: StepResult) -> None:
     """Counts a step without reading its results, which would wait for a GPU."""
     if not result.targets:
         logger.warning("No row of step %d has a target, so it changes nothing and its loss is given as 0.", step)

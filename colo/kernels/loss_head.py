@@ -20,7 +20,7 @@ from colo.kernels.embedding import Window
 from colo.kernels.products import add_product, autocast_dtype, wide_product
 
 # A softmax over many classes is below fp16's normal range, so the logits' gradient is kept this many times larger.
-_FP16_BOOST = 2.0**14
+FP16_BOOST = 2.0**14
 _CHUNK_LOGITS_ON_CPU = 2**24
 _CHUNK_LOGITS_ON_GPU = 2**28
 _CHUNK_ROWS_ALWAYS_ALLOWED = 256
@@ -80,7 +80,7 @@ def _apply(*arguments: Any) -> Any:
 
 
 @dataclass
-class _HeadGradients:
+class HeadGradients:
     """What forward leaves for backward: the fp32 gradients of the summed loss, times ``boost``."""
 
     boost: float
@@ -130,7 +130,7 @@ class _FusedHead(torch.autograd.Function):
         dtype = autocast_dtype(x, otherwise=x.dtype)
         window = window or Window(start=0, length=len(weight), total=len(weight))
         needs_x, needs_weight, needs_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
-        grads = ctx.grads = _HeadGradients(boost=_FP16_BOOST if dtype is torch.float16 else 1.0, x_shape=x.shape)
+        grads = ctx.grads = HeadGradients(boost=FP16_BOOST if dtype is torch.float16 else 1.0, x_shape=x.shape)
 
         counted = labels != ignored
         is_class = (labels >= 0) & (labels < window.total)
@@ -154,13 +154,13 @@ class _FusedHead(torch.autograd.Function):
                     logits.add_(bias)
                 if with_argmax:
                     classes.append(_argmax(logits, window, group))
-                loss, logits_grad = _loss_and_gradient(logits, targets, counted_chunk, group)
+                losses, logits_grad, _ = losses_and_gradient(logits, targets, counted_chunk, group)
                 del logits  # these two are the largest tensors of a step, so each goes as soon as it can
-                total = total + loss
+                total = total + losses.sum()
                 if drops_ignored and grads.boost == 1:
                     logits_grad = logits_grad.to(dtype)
                 elif needs_x or needs_weight or needs_bias:
-                    logits_grad = _masked_and_boosted(logits_grad, counted_chunk, grads.boost, dtype)
+                    logits_grad = masked_and_boosted(logits_grad, counted_chunk, grads.boost, dtype)
                 if needs_x:
                     grads.x_chunks.append(wide_product(logits_grad, matrix))
                 if needs_bias:
@@ -177,7 +177,7 @@ class _FusedHead(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor | None, _: None) -> Any:
         if scale is None:  # nothing that follows has given the loss a gradient
             return (None,) * 10
-        grads: _HeadGradients = ctx.grads
+        grads: HeadGradients = ctx.grads
         ctx.grads = None
         lone_chunk = ctx.saved_tensors
         if lone_chunk and grads.boost == 1:
@@ -209,10 +209,13 @@ def _argmax(logits: Tensor, window: Window, group: Group | None) -> Tensor:
     return top_classes.gather(0, top_logits.argmax(0, keepdim=True))[0].long()
 
 
-def _loss_and_gradient(logits: Tensor, targets: Tensor, counted: Tensor, group: Group | None) -> tuple[Tensor, Tensor]:
-    """This rank's term of the summed loss, and its gradient for the logits of the counted rows. Uses up ``logits``.
+def losses_and_gradient(
+    logits: Tensor, targets: Tensor, counted: Tensor, group: Group | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """This rank's term of each row's loss, its gradient for a counted row's logits, and the log-sum-exp [rows, 1].
 
-    ``logits`` is [rows, this rank's classes], and ``targets`` [rows] counts from this rank's first class.
+    ``logits`` is [rows, this rank's classes], and ``targets`` [rows] counts from this rank's first class. The
+    logits are used up.
     """
     # Each of these is [rows, 1].
     target_is_here = (counted & (targets >= 0) & (targets < logits.shape[1]))[:, None]
@@ -229,12 +232,12 @@ def _loss_and_gradient(logits: Tensor, targets: Tensor, counted: Tensor, group: 
         log_sum_exp = over_all_classes
 
     # The rank that has the target counts the whole of that row's loss.
-    loss = (log_sum_exp - target_logit).where(target_is_here, 0.0).sum()
+    losses = (log_sum_exp - target_logit).where(target_is_here, 0.0)[:, 0]
     # The gradient is the softmax, less one at the target.
-    return loss, probabilities.scatter_add_(1, targets, -target_is_here.float())
+    return losses, probabilities.scatter_add_(1, targets, -target_is_here.float()), log_sum_exp
 
 
-def _masked_and_boosted(logits_grad: Tensor, counted: Tensor, boost: float, dtype: torch.dtype) -> Tensor:
+def masked_and_boosted(logits_grad: Tensor, counted: Tensor, boost: float, dtype: torch.dtype) -> Tensor:
     """The gradient times ``boost`` in ``dtype``, and 0 in the rows that do not count, in one pass."""
     result = logits_grad if dtype is torch.float32 else torch.empty_like(logits_grad, dtype=dtype)
     return torch.mul(logits_grad, counted[:, None] * boost, out=result)

@@ -13,6 +13,8 @@ from colo.kernels.loss_head import linear_cross_entropy
 from colo.kernels.loss_head import linear_cross_entropy_argmax as linear_cross_entropy_argmax
 from colo.kernels.norms import batch_norm as batch_norm
 from colo.kernels.norms import rms_norm as rms_norm
+from colo.kernels.paired_heads import linear_divergence as linear_divergence
+from colo.kernels.paired_heads import linear_log_probs as linear_log_probs
 from colo.kernels.products import linear as linear
 from colo.kernels.reductions import cross_entropy as cross_entropy
 from colo.kernels.reductions import share_of_mean as share_of_mean

@@ -39,6 +39,9 @@ class BuiltModel(ABC):
         self.weights = weights
         self.task = task
         self.corpus = corpus
+        # `paired` sets these, for a task that also runs a frozen model.
+        self.teacher: BuiltModel | None = None
+        self.frozen_flops: Callable[[int], float] | None = None
         shapes = {name: list(weight.shape) for name, weight in module.named_parameters()}
         self._size = sum(weight.numel() for weight in module.parameters())
         self._fingerprint = {"class": type(module).__name__, "parameters": self._size, "shapes": digest_of(shapes)}
@@ -51,10 +54,15 @@ class BuiltModel(ABC):
 
     def fingerprint(self) -> dict[str, Any]:
         """Identifies the model for a resumed run."""
-        return json.loads(json.dumps(self._fingerprint, default=str))  # as a checkpoint would give it back
+        fingerprint = json.loads(json.dumps(self._fingerprint, default=str))  # as a checkpoint would give it back
+        if self.teacher:
+            fingerprint["teacher"] = self.teacher.fingerprint()
+        return fingerprint
 
     def notices(self) -> list[str]:
         """What the user should hear before training starts."""
+        if self.teacher and self.teacher.fingerprint().get("checkpoint", "") is None:
+            return [*self._notices, "task.teacher has no weights, so the model learns from a random one."]
         return list(self._notices)
 
     def flops_per_token(self, seq_len: int) -> float:
@@ -62,6 +70,11 @@ class BuiltModel(ABC):
         if self.corpus and self.corpus.encoding.image:
             return flops.per_image(self._rebuild, self.corpus.example_batch(2)) or self._cost.per_token(1)
         return self._cost.per_token(self._packed_row_length or seq_len)
+
+    def _step_flops_per_token(self, seq_len: int) -> float:
+        """With those of a frozen model, whose forward pass is a third of what training it would take."""
+        frozen = self.frozen_flops(seq_len) / 3 if self.frozen_flops else 0
+        return self.flops_per_token(seq_len) + frozen
 
     @cached_property
     def _packed_row_length(self) -> int | None:

@@ -11,7 +11,7 @@ def label_names(config: Any) -> tuple[str, ...] | None:
     """The classes that the model was made for. Every config has an `id2label`, but only a classifier's counts."""
     names = tuple(str(name) for _, name in sorted((config.id2label or {}).items()))
     if config.architectures:
-        heads = ("SequenceClassification", "ImageClassification")
+        heads = ("SequenceClassification", "ImageClassification", "TokenClassification")
         is_classifier = any(name.endswith(heads) for name in config.architectures)
     else:
         is_classifier = names != ("LABEL_0", "LABEL_1")  # the default

@@ -2,14 +2,11 @@
 
 import inspect
 import json
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -21,9 +18,9 @@ from colo.models.built import BuiltModel, ModelSource
 from colo.models.files import WeightFiles, find_weight_files
 from colo.models.modes import eval_mode_notice, set_train_mode
 from colo.models.runs import export_of, load_into
-from colo.models.skeleton import seeded
-from colo.tasks import CausalLM, Task
+from colo.tasks import DPO, CausalLM, Distill, Task
 from colo.tasks.base import ModelLimits
+from colo.tensor.seeds import all_generators_seeded
 
 
 @dataclass(frozen=True)
@@ -108,15 +105,18 @@ class _BuiltCustom(BuiltModel):
 
     def _rebuild(self) -> nn.Module:
         """Calls the factory, and checks that what it returns can be trained on this task's batches."""
-        with _all_generators_seeded(self._seed):
+        with all_generators_seeded(self._seed):
             module = self._factory()
         if not isinstance(module, nn.Module):
             raise ColoError(f"model._target_ returned {type(module).__name__}. It must return a torch.nn.Module.")
         if not any(weight.requires_grad for weight in module.parameters()):
             raise ColoError(f"{type(module).__name__} has no parameter to train. Leave at least one unfrozen.")
         _turn_off_key_value_cache(module)
-        if self.corpus:
-            _fit_forward(module, self.task, set(self.corpus.example_batch(1)))
+        # `paired` calls a model with what it asks for.
+        if self.corpus and not isinstance(self.task, DPO | Distill):
+            batch = self.corpus.example_batch(1)
+            if isinstance(batch, Mapping):
+                _fit_forward(module, self.task, set(batch))
         set_train_mode(module)
         return module
 
@@ -132,21 +132,6 @@ class _BuiltCustom(BuiltModel):
         module = self._rebuild()
         load_model(module, folder / "model.safetensors", strict=False)
         return sampling.generate_from_logits(module.eval(), corpus, seed)
-
-
-@contextmanager
-def _all_generators_seeded(seed: int) -> Iterator[None]:
-    """Every rank must make the same weights, whether the constructor draws from torch, NumPy or `random`."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    try:
-        with seeded(seed):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _turn_off_key_value_cache(module: nn.Module) -> None:

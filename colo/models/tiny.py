@@ -60,7 +60,7 @@ class Tiny(ModelSource):
 
         vocabulary = self._vocabulary(corpus)
         positions = max(corpus.seq_len if corpus else 0, _LEAST_POSITIONS)
-        if task.name == "masked_lm":
+        if task.name in ("masked_lm", "token_classification"):
             return transformers.BertConfig(
                 **self._sizes(), **self._encoder_dropout(), **vocabulary, max_position_embeddings=positions
             )

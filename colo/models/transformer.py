@@ -21,14 +21,17 @@ from colo.models.saving import PretrainedFormat, WeightFormat
 from colo.models.skeleton import Blueprint
 from colo.models.weights import PretrainedFiles, StartingWeights
 from colo.reparam import adapter
-from colo.tasks import Task
+from colo.tasks import CausalLM, Task, TextClassification
 from colo.tasks.base import tokenizer_of
 
 _AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",
+    "dpo": "AutoModelForCausalLM",
+    "distill": "AutoModelForCausalLM",
     "masked_lm": "AutoModelForMaskedLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
     "text_classification": "AutoModelForSequenceClassification",
+    "token_classification": "AutoModelForTokenClassification",
     "image_classification": "AutoModelForImageClassification",
 }
 # Entries of a config that may differ between two saves of one model, and so are no part of its fingerprint.
@@ -74,7 +77,7 @@ class BuiltTransformer(BuiltModel):
             module = self._blueprint.build()
         except (ValueError, AssertionError, ImportError) as error:
             raise ColoError(f"This {config.model_type} model cannot be built: {error} Check its config.") from None
-        if task.name == "causal_lm" and module.loss_type is None:
+        if isinstance(task, CausalLM) and module.loss_type is None:
             # transformers falls back on this anyway, with a warning from every rank.
             module.loss_type = "ForCausalLM"
         weights = StartingWeights(module, self._blueprint, origin.pretrained, new_head=task.classifies)
@@ -196,6 +199,8 @@ def _auto_class(config: Any, task: Task) -> Any:
     """The `AutoModelFor...` class for the task. A model that cannot do it is refused, with the tasks that it can."""
     import transformers
 
+    if task.name == "custom":
+        return _class_it_was_saved_as(config)
     if task.name not in _AUTO_CLASSES:
         raise ColoError(f"transformers has no model for the task {task.name}. Use model=custom.")
     if not _can_do(config, task.name):
@@ -203,6 +208,19 @@ def _auto_class(config: Any, task: Task) -> Any:
         advice = " or ".join(others) or "model=custom"
         raise ColoError(f"A {config.model_type} model cannot do task={task.name}. Use {advice}.")
     return getattr(transformers, _AUTO_CLASSES[task.name])
+
+
+def _class_it_was_saved_as(config: Any) -> Any:
+    """The `AutoModel...` class that makes the config's own architecture. With none named, a causal model if it can."""
+    import transformers
+
+    for name in sorted(name for name in dir(transformers) if name.startswith("AutoModel")):
+        auto_class = getattr(transformers, name)
+        if type(config) in auto_class._model_mapping:
+            made = auto_class._model_mapping[type(config)]
+            if getattr(made, "__name__", None) in (config.architectures or ()):
+                return auto_class
+    return transformers.AutoModelForCausalLM if _can_do(config, "causal_lm") else transformers.AutoModel
 
 
 def _can_do(config: Any, task_name: str) -> bool:
@@ -213,7 +231,7 @@ def _can_do(config: Any, task_name: str) -> bool:
     classes_in_its_own_code = getattr(config, "auto_map", None) or {}
     if class_name in classes_in_its_own_code:
         return True
-    if task_name == "causal_lm":
+    if class_name == "AutoModelForCausalLM":
         # These have a causal class too, but it would see the token that it is to predict.
         if config.is_encoder_decoder:
             return False
@@ -251,14 +269,17 @@ def _fitted_config(config: Any, task: Task, corpus: Corpus | None) -> Any:
         if corpus and corpus.label_names:
             config.id2label = dict(enumerate(corpus.label_names))
             config.label2id = {name: number for number, name in enumerate(corpus.label_names)}
-        if config.num_labels > 1:
-            config.problem_type = "single_label_classification"
+        kind = task.kind if isinstance(task, TextClassification) else "single_label"
+        if kind == "regression":
+            config.id2label, config.label2id, config.problem_type = {0: "score"}, {"score": 0}, "regression"
+        elif config.num_labels > 1:
+            config.problem_type = f"{kind}_classification"
     return config
 
 
 def _check_positions(module: nn.Module, corpus: Corpus | None) -> None:
     """RoBERTa's kin count positions from after the padding id, so they have fewer than their config says."""
-    if not corpus:
+    if not corpus or corpus.encoding.kind == "custom":
         return
     for name, table in module.named_modules():
         if name.endswith("position_embeddings") and isinstance(table, nn.Embedding) and table.padding_idx:

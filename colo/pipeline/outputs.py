@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,14 @@ def outputs_of(model: nn.Module, batch: Any) -> Any:
     return rebuild([leaf if isinstance(leaf, (Tensor, *_PLAIN_VALUES)) else None for leaf in leaves])
 
 
-def logits_of(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
+def logits_of(model: Callable[..., Any], inputs: Mapping[str, Any]) -> Tensor:
     """[rows, positions, vocabulary]. The model may return them alone, or as `logits` in a mapping or any object."""
     output = model(**inputs)
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     if not isinstance(logits, Tensor) or logits.ndim != 3:
         raise ColoError(
-            f"{type(model).__name__}.forward gave no logits to generate from. Return a dict or an object that has "
-            "`logits`, as [rows, positions, vocabulary], beside the loss."
+            "The model's forward gave no logits, which generating, DPO and distilling need. Return a dict or an "
+            "object that has `logits`, as [rows, positions, vocabulary], beside the loss."
         )
     return logits
 

@@ -16,6 +16,11 @@ class Entry:
     shape: tuple[int, ...]
     trainable: bool = False
     matrix: bool = False  # whether it is an operand of products: used in 16 bits under bf16, and split under `tp`
+    in_frozen_model: bool = False  # such as a teacher, which is neither saved nor stored exactly
+
+    def is_exact(self, exact_frozen: bool) -> bool:
+        """Whether it keeps all 32 bits under a 16-bit precision, given whether the model's own frozen weights do."""
+        return self.trainable or (exact_frozen and not self.in_frozen_model)
 
     @property
     def numel(self) -> int:

@@ -1,7 +1,8 @@
 """The module that holds a derived weight's parts, and the view of it that the engine works with."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -38,6 +39,19 @@ def make_parts(kind: Derivation, name: str, weight: Tensor, seed: int) -> dict[s
         return kind.make(weight.detach(), generator)
 
 
+_adapters_off: list[bool] = []  # not empty inside `without_adapters`
+
+
+@contextmanager
+def without_adapters() -> Iterator[None]:
+    """For a while, each weight under LoRA is its base, so that the model is the one that training started from."""
+    _adapters_off.append(True)
+    try:
+        yield
+    finally:
+        _adapters_off.pop()
+
+
 class Parts(nn.Module):
     """The tensors that one weight is derived from. Calling it gives the weight.
 
@@ -63,6 +77,8 @@ class Parts(nn.Module):
     def forward(self) -> Tensor:
         """The weight, which backward may compute again from the parts in place of keeping it."""
         parts = self._tensors()
+        if _adapters_off and "base" in parts:
+            return parts["base"]
         # The engine may have put wider copies in place of the parts, for forward only. They must not be kept alive.
         dtypes = {part: tensor.dtype for part, tensor in parts.items()}
         return rebuildable(self._kind.compute(parts), lambda: self._compute_again(dtypes))

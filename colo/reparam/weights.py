@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from colo.errors import ColoError
+from colo.tensor.frozen import frozen_prefixes
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -65,8 +66,9 @@ def is_conv1d(module: nn.Module) -> bool:
 def find_weights(model: nn.Module) -> list[OwnedWeight]:
     """Return each weight once, in the order of `named_parameters`. A parametrized weight's parts are not weights."""
     found: dict[int, OwnedWeight] = {}
+    frozen = frozen_prefixes(model)
     for path, module in model.named_modules(remove_duplicate=False):
-        if "parametrizations" in path.split("."):
+        if "parametrizations" in path.split(".") or path.startswith(frozen):
             continue
         held: dict[str, nn.Parameter | nn.Module] = {}
         for attribute, chain in parametrizations(module).items():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from colo.data.cache import Arrays
-from colo.data.corpus import IGNORE, Encoding
+from colo.data.corpus import IGNORE, Corpus, Encoding
 from colo.data.rows import Form, Row
 from colo.data.tokenizer import Tokenizer
 
@@ -79,12 +79,16 @@ class Task(ABC):
     forms: ClassVar[tuple[Form, ...]]  # a row is read by the first of these whose columns it has
     longest_row: ClassVar[int] = 512  # in tokens, for text that is not packed, unless `data.seq_len` says otherwise
     classifies: ClassVar[bool] = False
-    # From the model's output and its batch, figures that are summed over the rows.
-    metrics: Callable[[Any, Batch], dict[str, Tensor]] | None = None
+    # From the model's output and its batch, a dict of figures that are summed over the rows. A static method, or None.
+    metrics: ClassVar[Any] = None
 
     @abstractmethod
     def encode(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
         """The arrays to cache for each row."""
+
+    def forms_to_read(self) -> tuple[Form, ...]:
+        """`forms`, for a task whose own depend on its settings."""
+        return self.forms
 
     def recipe(self) -> object:
         """The task's settings that change what `encode` gives."""
@@ -118,6 +122,14 @@ class Task(ABC):
         if "attention_mask" in batch:
             return int(batch["attention_mask"].sum())
         return batch["input_ids"].numel()
+
+    def metrics_for(self, corpus: Corpus) -> Callable[[Any, Batch], dict[str, Tensor]] | None:
+        """`metrics`, for a task whose own depend on its data, such as on the names of its classes."""
+        return self.metrics
+
+    def figures(self, means: dict[str, float]) -> dict[str, float]:
+        """Further validation figures, from the metrics' means. A metric whose name starts with _ is only for this."""
+        return {}
 
 
 def pad(rows: Sequence[np.ndarray], fill: int) -> Tensor:

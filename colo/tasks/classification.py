@@ -1,7 +1,9 @@
 """Classification of texts and of images."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,39 +12,54 @@ from torch import Tensor
 
 from colo.data.augment import CHANGES, augmented, store_original
 from colo.data.cache import Arrays
-from colo.data.corpus import Encoding, is_training_seed
+from colo.data.corpus import Corpus, Encoding, is_training_seed
 from colo.data.images import ImageFormat, is_blank, open_image
 from colo.data.limits import MAX_IMAGE_SIDE
 from colo.data.rows import Form, Row
 from colo.errors import ColoError
-from colo.tasks import encode
-from colo.tasks.base import Batch, ModelLimits, Tally, Task, logits_of, tokenizer_of
-from colo.tasks.labels import read_label
+from colo.tasks import encode, figures
+from colo.tasks.base import Batch, ModelLimits, Tally, Task, tokenizer_of
+from colo.tasks.labels import LabelSetReader, as_number, look_like_scores, read_label, read_score
+
+logger = logging.getLogger(__name__)
 
 _USUAL_IMAGE_SIDE = 224
-
-
-def _count_correct(output: Any, batch: Batch) -> dict[str, Tensor]:
-    logits = logits_of(output)
-    if logits is None:
-        return {}
-    return {"accuracy": (logits.argmax(-1) == batch["labels"]).sum()}
+_KINDS = ("single_label", "regression", "multi_label")
 
 
 @dataclass(frozen=True)
 class TextClassification(Task):
-    """One class for a text, or for a pair of texts."""
+    """For a text or a pair of texts, one class, a score (`regression`), or any number of classes (`multi_label`)."""
+
+    kind: str = "single_label"
 
     name = "text_classification"
     classifies = True
-    metrics = staticmethod(_count_correct)
+    metrics = staticmethod(figures.count_correct)
     forms = (
         Form("texts", ("text", "label"), ("text_pair",), {"label": ("labels",)}),
         Form("ids", ("input_ids", "label"), ("attention_mask",), {"label": ("labels",)}),
     )
 
+    def __post_init__(self) -> None:
+        if self.kind not in _KINDS:
+            raise ColoError(f"task.kind={self.kind} is not known. Use one of: {', '.join(_KINDS)}.")
+
+    def forms_to_read(self) -> tuple[Form, ...]:
+        """A score may be in a column of that name, and a set of labels in `tags`."""
+        if self.kind == "single_label":
+            return self.forms
+        names = ("labels", "score", "target", "rating") if self.kind == "regression" else ("labels", "tags")
+        return tuple(replace(form, other_names={"label": names}) for form in self.forms)
+
+    def recipe(self) -> object:
+        return None if self.kind == "single_label" else self.kind
+
     def encode(self, rows: Iterable[Row], encoding: Encoding, tally: Tally) -> Iterator[Arrays]:
         are_pairs = None  # as the first row is
+        read: Callable[[Row, Tally], np.ndarray] = read_score if self.kind == "regression" else read_label
+        if self.kind == "multi_label":
+            read = LabelSetReader()
         for batch in encode.batched(rows):
             for row, (inputs, is_cut) in zip(batch, self._inputs(batch, encoding), strict=True):
                 is_pair = "text_pair" in row.values
@@ -56,7 +73,7 @@ class TextClassification(Task):
                     tally.note("empty", row)
                     continue
                 arrays = {name: np.array(ids, np.int32) for name, ids in inputs.items()}
-                yield arrays | {"labels": read_label(row, tally)}
+                yield arrays | {"labels": read(row, tally)}
 
     def _inputs(self, rows: list[Row], encoding: Encoding) -> Iterator[tuple[Mapping[str, Any], bool]]:
         """Each row's inputs to the model, and whether they had to be cut."""
@@ -79,8 +96,38 @@ class TextClassification(Task):
                 yield {"input_ids": []}, False
 
     def collate(self, rows: Sequence[Arrays], encoding: Encoding, seeds: Sequence[str]) -> Batch:
+        """The labels are classes [rows], scores [rows], or ones and zeros [rows, classes]."""
         batch = super().collate(rows, encoding, seeds)
-        return batch | {"labels": batch["labels"].squeeze(1)}  # [rows]
+        if self.kind == "regression":
+            return batch | {"labels": torch.tensor([float(row["labels"][0]) for row in rows])}
+        if self.kind == "multi_label":
+            is_label = batch["labels"][:, :, None] == torch.arange(encoding.class_count)
+            return batch | {"labels": is_label.any(1).float()}
+        return batch | {"labels": batch["labels"].squeeze(1)}
+
+    def count_targets(self, batch: Batch) -> Tensor:
+        return torch.ones(len(batch["labels"]), dtype=torch.long)
+
+    def check_labels(self, corpus: Corpus) -> None:
+        """Warns of classes that look like scores."""
+        if self.kind == "single_label" and look_like_scores(corpus.label_names or ()):
+            names = corpus.label_names or ()
+            logger.warning(
+                "The labels look like scores, from %s to %s, and are taken as %d unrelated classes. "
+                "To predict a score, set task.kind=regression.",
+                *(min(names, key=as_number), max(names, key=as_number), len(names)),
+            )
+
+    def metrics_for(self, corpus: Corpus) -> Any:
+        if self.kind == "regression":
+            centre = float(corpus.example_batch(64)["labels"].median())
+            return functools.partial(figures.sum_moments, centre=centre)
+        return figures.count_label_sets if self.kind == "multi_label" else self.metrics
+
+    def figures(self, means: dict[str, float]) -> dict[str, float]:
+        if "_error2" in means:
+            return figures.regression_figures(means)
+        return figures.f1_figures(means) if "_both" in means else {}
 
     def blank_row(self, encoding: Encoding) -> Arrays:
         return {**super().blank_row(encoding), "labels": np.zeros(1, np.int64)}
@@ -100,7 +147,7 @@ class ImageClassification(Task):
 
     name = "image_classification"
     classifies = True
-    metrics = staticmethod(_count_correct)
+    metrics = staticmethod(figures.count_correct)
     forms = (Form("image", ("image", "label"), (), {"image": ("img", "file_name"), "label": ("labels",)}),)
 
     def __post_init__(self) -> None:

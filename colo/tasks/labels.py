@@ -1,6 +1,7 @@
 """Class labels: their names as typed, and the numbers that the model knows them by."""
 
 import logging
+import math
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from colo.data.cells import as_list
+from colo.data.corpus import IGNORE
 from colo.data.rows import Row
 from colo.errors import ColoError
 from colo.tasks.base import Label, Tally
@@ -28,12 +31,12 @@ def plain_label(text: str) -> str:
     name = unicodedata.normalize("NFKC", text).strip()
     if _SIGNED.fullmatch(name):
         return str(int(name.replace("\u2212", "-")))
-    if _DECIMAL.fullmatch(name) and (number := _as_number(name)).is_integer():
+    if _DECIMAL.fullmatch(name) and (number := as_number(name)).is_integer():
         return str(int(number))
     return name
 
 
-def _as_number(decimal: str) -> float:
+def as_number(decimal: str) -> float:
     return float(decimal.replace(",", "."))
 
 
@@ -47,7 +50,69 @@ def is_unlabelled(row: Row, ignored: Collection[str]) -> bool:
 
 def read_label(row: Row, tally: Tally) -> np.ndarray:
     """The label's place among those seen so far. The final numbers wait until all have been seen."""
-    name = _label_name(row)
+    return _note_label(_label_name(row), row, tally)
+
+
+def read_score(row: Row, tally: Tally) -> np.ndarray:
+    """A number, which may have a decimal comma."""
+    text = unicodedata.normalize("NFKC", row.text("label")).strip().replace("\u2212", "-")
+    if re.fullmatch(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}", text):
+        raise row.error(f"the score {text} may have a decimal comma, or one between thousands. Write it with a point.")
+    try:
+        score = as_number(text)
+    except ValueError:
+        score = math.nan
+    if not abs(score) < 1e18:  # or its square would be past what fp32 holds
+        raise row.error(
+            f"the score is {text!r:.60}, which is not a number that task.kind=regression can take. "
+            f"Mend it, or leave such rows out with \"data.ignore_labels=['{text[:60]}']\"."
+        )
+    return np.array([score], np.float32)
+
+
+class LabelSetReader:
+    """Reads each row's classes: a list, names between commas, bars or semicolons, or a one or a zero for each class."""
+
+    def __init__(self) -> None:
+        self._first: tuple[int | None, str] | None = None  # the first row's number of flags if it has flags, and where
+
+    def __call__(self, row: Row, tally: Tally) -> np.ndarray:
+        items = as_list(row.values["label"])
+        if items is None:
+            items = [name for name in re.split(r"[,;|]", row.text("label")) if name.strip()]
+        names = [plain_label(row.as_text(int(item) if isinstance(item, bool) else item, "a label")) for item in items]
+
+        # No list of classes has one twice, and none writes them as 1.0 or true.
+        has_repeats = len(set(names)) < len(names)
+        is_spelt_as_flags = any(isinstance(item, bool | float) for item in items)
+        flags = len(names) if names and set(names) <= {"0", "1"} and (has_repeats or is_spelt_as_flags) else None
+        self._first = self._first or (flags, row.where)
+        if flags != self._first[0]:
+            raise row.error(
+                f"these labels are not in the form of those at {self._first[1]}. Give every row a list of its "
+                "classes, or every row a 1.0 or a 0.0 for each class."
+            )
+        if flags:
+            for number in range(flags):  # a class that no row has is one all the same
+                tally.labels.setdefault(str(number), Label(len(tally.labels), row.where, 0))
+            names = [str(number) for number, flag in enumerate(names) if flag == "1"]
+        elif row.classes:
+            names = [row.classes[int(name)] if name.isdigit() else name for name in names]
+        # A row may have no class, and the cache takes no row that is empty.
+        return np.concatenate([np.array([IGNORE], np.int32), *(_note_label(name, row, tally) for name in names)])
+
+
+def look_like_scores(names: Sequence[str]) -> bool:
+    """Whether all classes are numbers, and either some have decimals, or they are many and leave gaps."""
+    if not names or not all(_WHOLE.fullmatch(name) or _DECIMAL.fullmatch(name) for name in names):
+        return False
+    numbers = [as_number(name) for name in names]
+    if not all(number.is_integer() for number in numbers):
+        return True
+    return len(numbers) > 10 and (min(numbers) not in (0, 1) or max(numbers) - min(numbers) >= len(numbers))
+
+
+def _note_label(name: str, row: Row, tally: Tally) -> np.ndarray:
     if name not in tally.labels and len(tally.labels) == MAX_CLASSES:
         raise row.error(f"more than {MAX_CLASSES:,} different labels. Check data.label_column.")
     label = tally.labels.get(name) or Label(len(tally.labels), row.where, 0)
@@ -58,13 +123,13 @@ def read_label(row: Row, tally: Tally) -> np.ndarray:
 def _label_name(row: Row) -> str:
     value = row.values["label"]
     if isinstance(value, list | dict):
-        raise row.error(f"the label is {value!r:.60}. Give each row one class, as a name or a number.")
+        raise row.error(f"the label is {value!r:.60}. Give each row one class, or set task.kind=multi_label.")
     name = plain_label(row.text("label"))
     if not name:
         raise row.error("this row has no label. Give it one, or leave such rows out with \"data.ignore_labels=['']\".")
     # Text such as "4.5" may be the name of a class, like a section's number.
-    if _DECIMAL.fullmatch(name) and (isinstance(value, float) or abs(_as_number(name)) < 1):
-        raise row.error(f"the label {name} is a score, not a class. Group scores into named or numbered classes.")
+    if _DECIMAL.fullmatch(name) and (isinstance(value, float) or abs(as_number(name)) < 1):
+        raise row.error(f"the label {name} is a score, not a class. Set task.kind=regression, or group the scores.")
     return name
 
 

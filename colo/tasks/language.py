@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xxhash
@@ -58,7 +58,7 @@ class CausalLM(Task):
     name = "causal_lm"
     metrics = staticmethod(_count_correct_next_tokens)
     longest_row = 2048
-    forms = (
+    forms: ClassVar[tuple[Form, ...]] = (
         Form("ids", ("input_ids",), ("labels", "attention_mask")),
         Form("answers", ("messages",), _FOR_THE_TEMPLATE, _OTHER_NAMES, echoes=_PARTS_OF_A_PROMPT),
         Form(
@@ -86,11 +86,7 @@ class CausalLM(Task):
         tokenizer, limit = tokenizer_of(encoding), encoding.seq_len
         chat = ChatEncoder(tokenizer, tally)
         for row in rows:
-            # To ask for a template is to ask that a plain prompt and its completion go through it too.
-            if tokenizer.chosen_template is not None or is_conversation(row):
-                ids, is_target = chat.encode(row)
-            else:
-                ids, is_target = self._encode_completion(row, encoding, tally)
+            ids, is_target = self._encode_answer(row, chat, encoding, tally)
             if len(ids) > limit:
                 tally.note("truncated", row)
             # Nothing comes before the first token, so it is never predicted.
@@ -99,6 +95,15 @@ class CausalLM(Task):
                 continue
             ids = ids[:limit].astype(np.int32)
             yield {"input_ids": ids, "labels": np.where(is_target[:limit], ids, np.int32(IGNORE))}
+
+    def _encode_answer(
+        self, row: Row, chat: ChatEncoder, encoding: Encoding, tally: Tally
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A row's ids, and for each whether it is a target."""
+        # To ask for a template is to ask that a plain prompt and its completion go through it too.
+        if tokenizer_of(encoding).chosen_template is not None or is_conversation(row):
+            return chat.encode(row)
+        return self._encode_completion(row, encoding, tally)
 
     def _encode_completion(self, row: Row, encoding: Encoding, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
         """The ids of a prompt, its completion and an end token, and for each whether it is a target."""

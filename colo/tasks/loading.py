@@ -15,11 +15,12 @@ from colo.data.tokenizer import Bytes
 from colo.errors import ColoError
 from colo.tasks.base import Batch, Label, Model, ModelLimits, Task
 from colo.tasks.choices import PACKED_SEQ_LEN, choose_encodings, choose_seq_len
-from colo.tasks.classification import ImageClassification
+from colo.tasks.classification import ImageClassification, TextClassification
+from colo.tasks.custom import Custom
 from colo.tasks.inputs import CachedInput, Input, ShardInput, holds_shards
 from colo.tasks.labels import number_classes
 from colo.tasks.language import MaskedLM
-from colo.tasks.messages import is_conversation
+from colo.tasks.messages import answer_rows, is_conversation
 from colo.tasks.packing import pack_corpus
 from colo.tasks.report import report_mixture
 from colo.tasks.streaming import StreamInput
@@ -29,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 def load_corpus(data: Data, task: Task, model: Model, seed: int) -> Corpus:
     """Check the data, and encode it unless the cache has it. Any number of processes may call this at once."""
+    if isinstance(task, Custom):
+        return task.load(data, model, seed)
     if data.mix is None:
         return _load_each(data, [data], task, model, seed)[0]
     entries = mix_entries(data)
@@ -47,10 +50,13 @@ def _load_each(data: Data, sources: list[Data], task: Task, model: Model, seed: 
     id_limit = IdLimit.of(limits.vocab_size)
     corpora = [each.load(task, encoding, seed, id_limit) for each, encoding in zip(inputs, encodings, strict=True)]
     for number, each in enumerate(inputs):
-        if each.kind == "answers" and is_conversation(each.readers[0].first):
+        if each.kind == "answers" and is_conversation(answer_rows(each.readers[0].first)[0]):
             corpora[number] = replace(corpora[number], has_conversations=True)
     if isinstance(inputs[0], CachedInput) and corpora[0].train.store.facts["labels"]:
         corpora = _with_classes(corpora, limits, inputs[0].readers[0].first.classes)
+
+    if isinstance(task, TextClassification):
+        task.check_labels(corpora[0])
 
     tokenizer = encodings[0].tokenizer
     for each, corpus in zip(inputs, corpora, strict=True):
@@ -69,7 +75,7 @@ def _load_each(data: Data, sources: list[Data], task: Task, model: Model, seed: 
 
 
 def _open(data: Data, task: Task) -> Input:
-    columns = Columns(task.forms, data.named_columns(), data.ignore_columns)
+    columns = Columns(task.forms_to_read(), data.named_columns(), data.ignore_columns)
     sources = [source for source in find_sources(data, images=isinstance(task, ImageClassification)) if source]
     if any(map(holds_shards, sources)):
         return ShardInput(data, sources, task)  # they start at once, so data.streaming has nothing to add
@@ -109,7 +115,8 @@ def _with_classes(corpora: list[Corpus], limits: ModelLimits, declared: list[str
     numbered = []
     for corpus, of_train, of_val in zip(corpora, classes[::2], classes[1::2], strict=True):
         train, val = replace(corpus.train, classes=of_train), corpus.val and replace(corpus.val, classes=of_val)
-        numbered.append(replace(corpus, train=train, val=val, label_names=label_names))
+        encoding = replace(corpus.encoding, class_count=len(label_names))
+        numbered.append(replace(corpus, encoding=encoding, train=train, val=val, label_names=label_names))
     return numbered
 
 

@@ -5,6 +5,7 @@ The result is in the form that Hugging Face's chat templates take: messages with
 """
 
 import json
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -60,6 +61,58 @@ def read_conversation(row: Row) -> Conversation:
     conversation.options = _read_options(row)
     _require_parts_of_prompt(conversation, row)
     return conversation
+
+
+def answer_rows(row: Row) -> list[Row]:
+    """A row with a `chosen` and a `rejected` answer as two, each with a `prompt` and a `completion`. Else just it."""
+    if "chosen" not in row.values:
+        return [row]
+    prompt, answers = _prompt_and_answers(row)
+    rows = []
+    for role, answer in zip(("chosen", "rejected"), answers, strict=True):
+        values = {name: value for name, value in row.values.items() if name not in ("chosen", "rejected")}
+        values |= {"prompt": prompt, "completion": answer}
+        names = tuple(row.column_name(role if name == "completion" else name) for name in values)
+        rows.append(replace(row, values=values, column_names=names))
+    return rows
+
+
+def _prompt_and_answers(row: Row) -> tuple[Any, list[Any]]:
+    """All as text, or all as lists of messages."""
+    prompt = row.values.get("prompt")
+    answers = [row.values["chosen"], row.values["rejected"]]
+    if not any(map(_spells_messages, (prompt, *answers))) and not any(isinstance(each, dict) for each in answers):
+        if row.has("prompt"):
+            return prompt, answers
+        # Each answer then starts with the prompt. It is cut at a space, which goes with the word after it.
+        chosen, rejected = row.text("chosen"), row.text("rejected")
+        length = os.path.commonprefix([chosen, rejected]).rfind(" ")  # noqa: RUF071
+        if length <= 0:
+            raise row.error("this row has no 'prompt', and its answers do not start alike. Set data.prompt_column.")
+        return chosen[:length], [chosen[length:], rejected[length:]]
+
+    chosen_turns, rejected_turns = (_as_messages(answer, "assistant") for answer in answers)
+    # Many files repeat the whole conversation in both answers. What they share is then the prompt.
+    shared = 0
+    while shared < min(len(chosen_turns), len(rejected_turns)) - 1 and chosen_turns[shared] == rejected_turns[shared]:
+        shared += 1
+    turns = _as_messages(prompt, "user")
+    first = _filled_fields(parsed_if_text(chosen_turns[0])) if shared else {}
+    speaker = str(first.get("role", first.get("from", "assistant"))).strip().lower()
+    if _ROLE_SYNONYMS.get(speaker, speaker) != "assistant":
+        return chosen_turns[:shared], [chosen_turns[shared:], rejected_turns[shared:]]
+    if not turns:
+        raise row.error("this row has no 'prompt', and its answers do not start alike. Set data.prompt_column.")
+    return turns, [chosen_turns, rejected_turns]
+
+
+def _as_messages(value: Any, speaker: str) -> list[Any]:
+    """A list of messages, one message, or the text of one."""
+    if is_missing(value) or value == []:
+        return []
+    if _spells_messages(value):
+        return as_list(value) or []
+    return [value if isinstance(value, dict) else {"role": speaker, "content": value}]
 
 
 def whole_prompt(row: Row, with_system: bool = True) -> str:

@@ -27,6 +27,9 @@ _WHY_NOT = {
     "masked_lm": "an encoder attends both ways, and the kernel that keeps rows apart is causal",
     "seq2seq": "each target would need attention to its own source alone",
     "text_classification": "the model gives one class for a whole sequence",
+    "token_classification": "an encoder attends both ways, and the kernel that keeps rows apart is causal",
+    "dpo": "its loss needs a sum over each answer by itself",
+    "distill": "the teacher would not keep the rows apart",
     "image_classification": "its rows are images, which are all of one size already",
 }
 

@@ -6,12 +6,16 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from colo.data.corpus import IGNORE, Corpus, CorpusSplit, Encoding, Selection
+from colo.data.dataset import DatasetCorpus
 from colo.data.mixture import Mixture
 from colo.data.stream import Stream
+from colo.pipeline import batches
 from colo.tasks.base import Batch
 from colo.tasks.language import MaskedLM, Seq2Seq
+from colo.tasks.tagging import TokenClassification
 
 ROWS_SHOWN = 3
 OPEN, CLOSE = "⟦", "⟧"
@@ -23,6 +27,8 @@ _STREAM_ROWS = 1000
 
 def show_corpus(corpus: Corpus) -> dict[str, Any]:
     """Prints the preview, and returns the figures of the `train` and `val` rows, or those of a mixture's `sources`."""
+    if isinstance(corpus, DatasetCorpus):
+        return _show_dataset(corpus)
     print(f"The first rows of training. Targets are between {OPEN} and {CLOSE}.\n")
     if not isinstance(corpus, Mixture):
         return _show_source(corpus)
@@ -33,6 +39,18 @@ def show_corpus(corpus: Corpus) -> dict[str, Any]:
         print()
     _show_shares_of_targets(sources)
     return {"sources": sources}
+
+
+def _show_dataset(corpus: DatasetCorpus) -> dict[str, Any]:
+    """A user's own rows can be anything, so this shows what a batch of them holds."""
+    print(f"A batch of {ROWS_SHOWN} rows:")
+    leaves, paths, _ = batches.flatten(corpus.train_batch(0, ROWS_SHOWN))
+    for leaf, path in zip(leaves, paths, strict=True):
+        text = f"{leaf!r:.200}"
+        if isinstance(leaf, Tensor) and leaf.numel():
+            text = f"{leaf.dtype} {list(leaf.shape)}, from {leaf.min():.3g} to {leaf.max():.3g}"
+        print(f"  {path or 'the batch'}: {_printable(text)}", flush=True)
+    return {"train": {"rows": corpus.train_rows}, "val": {"rows": corpus.val_rows}}
 
 
 def _show_shares_of_targets(sources: dict[str, dict[str, Any]]) -> None:
@@ -78,12 +96,27 @@ def _heading(corpus: Corpus, batch: Batch, position: int) -> str:
 def _row_text(corpus: Corpus, batch: Batch) -> str:
     """`batch` has one row, so it has no padding."""
     encoding = corpus.encoding
-    if corpus.label_names:
-        label = OPEN + _printable(corpus.label_names[int(batch["labels"][0])]) + CLOSE
+    if isinstance(corpus.task, TokenClassification):
+        tags = iter(_labels_of(corpus, batch))
+        pieces = []
+        for token, label in zip(batch["input_ids"][0].tolist(), batch["labels"][0].tolist(), strict=True):
+            tag = "" if label == IGNORE else OPEN + _printable(next(tags)) + CLOSE
+            pieces.append(_spell([token], encoding) + tag)
+        return " ".join(pieces)
+    if corpus.task.classifies:
+        label = OPEN + _printable(", ".join(_labels_of(corpus, batch))) + CLOSE
         if encoding.image:
             pixels = batch["pixel_values"][0]
             return f"An image of {list(pixels.shape)}, from {pixels.min():.3g} to {pixels.max():.3g} -> {label}"
         return f"{_spell(batch['input_ids'][0].tolist(), encoding)} -> {label}"
+
+    if "rejected_labels" in batch:
+        answers = []
+        for name, prefix in (("chosen", ""), ("rejected", "rejected_")):
+            length = int((batch[f"{prefix}labels"][0] != IGNORE).nonzero()[-1]) + 1
+            answer = {key: batch[prefix + key][:, :length] for key in ("input_ids", "labels")}
+            answers.append(f"{name}: {_row_text(corpus, answer)}")
+        return "\n".join(answers)
 
     ids, labels = batch["input_ids"][0].tolist(), batch["labels"][0].tolist()
     if isinstance(corpus.task, Seq2Seq):
@@ -98,6 +131,15 @@ def _row_text(corpus: Corpus, batch: Batch) -> str:
         else:
             pieces.append(_spell([ids[place] for place in places], encoding))
     return "".join(pieces)
+
+
+def _labels_of(corpus: Corpus, batch: Batch) -> list[str]:
+    """The classes of a batch's one row, or its score."""
+    labels = batch["labels"][0]
+    if not corpus.label_names:
+        return [f"{float(labels):g}"]
+    numbers = labels.nonzero() if labels.is_floating_point() else labels
+    return [corpus.label_names[number] for number in numbers.flatten().tolist() if number != IGNORE]
 
 
 def _spell(ids: list[int], encoding: Encoding) -> str:
@@ -134,7 +176,7 @@ def _measure(corpus: Corpus, split: CorpusSplit, count: int) -> dict[str, Any]:
         lengths.append(corpus.count_tokens(batch))
         targets += int(corpus.task.count_targets(batch).sum())
         if corpus.label_names:
-            classes[corpus.label_names[int(batch["labels"][0])]] += 1
+            classes.update(set(_labels_of(corpus, batch)))
     measured: dict[str, Any] = {"rows": count}
     if not corpus.encoding.image:
         measured |= {"tokens": sum(lengths), "targets": targets, "lengths": _summarise(lengths)}

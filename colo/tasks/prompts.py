@@ -11,6 +11,7 @@ from colo.data.tokenizer import Chars
 from colo.errors import ColoError
 from colo.tasks.base import Tally, Task
 from colo.tasks.language import CausalLM, Seq2Seq
+from colo.tasks.paired import DPO
 
 
 def encode_prompts(prompts: Sequence[str], task: Task, corpus: Corpus) -> list[np.ndarray]:
@@ -44,7 +45,8 @@ def _encode(prompt: str, where: str, task: Task, corpus: Corpus) -> np.ndarray:
         values = {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": prompt}]}
     kind = "pairs" if isinstance(task, Seq2Seq) else "answers"
     uncut = replace(encoding, kind=kind, seq_len=encoding.seq_len + 8 * len(prompt) + 4096)
-    for row in task.encode([Row(where, kind, values)], uncut, Tally()):
+    encoder = CausalLM() if isinstance(task, DPO) else task
+    for row in encoder.encode([Row(where, kind, values)], uncut, Tally()):
         if isinstance(task, Seq2Seq):
             return row["input_ids"].astype(np.int64)
         first_target = int(np.argmax(row["labels"] != IGNORE))

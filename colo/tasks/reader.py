@@ -22,7 +22,8 @@ from colo.data.sources import ImageFolder, Source, digest_files
 from colo.errors import ColoError
 from colo.tasks.base import Tally, Task
 from colo.tasks.labels import is_unlabelled, plain_label
-from colo.tasks.messages import is_conversation, read_conversation
+from colo.tasks.messages import answer_rows, is_conversation, read_conversation
+from colo.tasks.tagging import items_or_words
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +94,8 @@ class Reader:
         def scan(facts: dict[str, Any]) -> list[Arrays]:
             seen = set("\n")
             for row in self._rows("Scanning"):
-                seen.update(*_texts_of(row, with_template=self.data.chat_template is not None))
+                for each in answer_rows(row):
+                    seen.update(*_texts_of(each, with_template=self.data.chat_template is not None))
             facts["alphabet"] = "".join(sorted(seen))
             return []
 
@@ -157,6 +159,8 @@ def recipe_of(task: Task, encoding: Encoding) -> dict[str, Any]:
 
 def _texts_of(row: Row, with_template: bool) -> list[str]:
     """The texts in a row that a tokenizer may be given."""
+    if "tokens" in row.values:
+        return [" ", *map(str, items_or_words(row, "tokens"))]
     if row.kind != "answers" or not (with_template or is_conversation(row)):
         roles = row.values.keys() & {"text", "text_pair", "system", "instruction", "prompt", "input", "completion"}
         return [row.text(role) for role in roles]

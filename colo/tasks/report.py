@@ -17,6 +17,7 @@ _FATES = {
     "truncated": "are longer than {seq_len} tokens (data.seq_len), and are truncated",
     "targets_cut": "lose all their targets to truncation at {seq_len} tokens, and teach nothing",
     "no_targets": "have no target to learn, and teach nothing",
+    "same_answers": "have the same 'chosen' and 'rejected' in their first {seq_len} tokens, and teach nothing",
     "column_left_out": "have a column that is not in their 'text', which is all that is trained on. To train on the "
     "other columns, set 'data.ignore_columns=[text]'",
     "unknown_role": "have a message whose role is not system, user, assistant or tool, and which is no target",

@@ -15,12 +15,13 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
+from colo import tasks
 from colo.cli.config.loader import REFUSAL, fingerprint, plain_errors, unresolved
 from colo.cli.config.optimizer_class import check_optimizer_class, factory_for, optimizer_class
 from colo.cli.config.overrides import escaped
-from colo.cli.config.schema import ConfigKey, Schema, locate, missing_key
+from colo.cli.config.schema import REQUIRED, ConfigKey, Schema, locate, missing_key
 from colo.engine.setup import Setup
-from colo.errors import ColoError
+from colo.errors import ColoError, users_code
 from colo.job.job import Job
 from colo.models import Custom, ModelSource
 from colo.tensor import Mesh
@@ -55,12 +56,14 @@ class JobRequest:
         sections = config | {"train": train}
         job_arguments = {name: _component(name, sections[name]) for name in _JOB_SECTIONS}
 
+        callbacks = config.get("callbacks", {})
         setup = Setup(mesh=Mesh.parse(config["mesh"]), device=config["device"], seed=config["seed"], **setup_arguments)
         return Job(
             setup=setup,
             resume=config["resume"],
             mode=config["mode"],
             tune_cpu=config["tune_cpu"],
+            callbacks={name: _users_object(f"callbacks.{name}", each) for name, each in callbacks.items()},
             run_dir=self.run_dir,
             config=config,
             command=self.command,
@@ -98,7 +101,10 @@ def validate(composed: DictConfig) -> dict[str, Any]:
     values.setdefault("tune_cpu", True)
     sections["export"] = sections["export"] or {"_target_": "colo.checkpoint.ExportSettings"}
 
+    callbacks = values.pop("callbacks", None)
     config = _top_level_schema().check(values)
+    if callbacks:
+        config["callbacks"] = _validate_callbacks(callbacks)
     if not 0 < config["timeout_s"] < 1e8:
         raise ColoError(f"timeout_s={config['timeout_s']:g} is out of range. Give a positive number of seconds.")
     for name, section in sections.items():
@@ -120,9 +126,20 @@ def _top_level_schema() -> Schema:
         "tune_cpu": ConfigKey(bool),
     }
     # Sections are checked one by one. They are listed here so that a misspelt one gets its "Did you mean".
-    for name in (*_JOB_SECTIONS, *_SETUP_SECTIONS):
+    for name in (*_JOB_SECTIONS, *_SETUP_SECTIONS, "callbacks"):
         keys[name] = ConfigKey(default=None)
     return Schema(keys)
+
+
+def _validate_callbacks(callbacks: Any) -> dict[str, Any]:
+    """One that is set to null is left out, which is how a command switches off one of its recipe's."""
+    if not isinstance(callbacks, dict) or "_target_" in callbacks:
+        raise ColoError("Each callback needs a name, as in callbacks.NAME._target_=my_file.MyCallback.")
+    checked = {}
+    for name, values in callbacks.items():
+        if values is not None:
+            checked[name] = _validate_section(f"callbacks.{name}", values)
+    return checked
 
 
 def _validate_section(name: str, values: Any) -> dict[str, Any] | None:
@@ -141,11 +158,42 @@ def _validate_section(name: str, values: Any) -> dict[str, Any] | None:
     schema = Schema.of(locate(values["_target_"], name))
     if name == "model" and not _is_model_source(values):
         schema.keys.setdefault("start_from", ConfigKey(str | None, default=None))
+    if name == "task":
+        values = {key: _as_function(value, f"task.{key}") for key, value in values.items()}
     if name == "train":
         setup_keys = Schema.of(Setup).keys
         for key in _TRAIN_KEYS_OF_SETUP:
             schema.keys[key] = setup_keys[key]
     return schema.check(values, prefix=f"{name}.")
+
+
+def _as_function(values: Any, key: str) -> Any:
+    """A `_target_` that still lacks an argument is the collate or counting function itself, and does not make one."""
+    if key not in ("task.collate", "task.targets") or not isinstance(values, dict) or "_target_" not in values:
+        return values
+    target = locate(values["_target_"], key)
+    lacking = [name for name, each in Schema.of(target).keys.items() if each.default is REQUIRED and name not in values]
+    return values | {"_partial_": True} if lacking and not isinstance(target, type) else values
+
+
+def _users_object(key: str, values: dict[str, Any]) -> Any:
+    with users_code(key):
+        return _construct(values)
+
+
+def _custom_task(values: dict[str, Any]) -> Any:
+    """Its datasets are made later, by each process that reads them."""
+    arguments = {}
+    for key, value in values.items():
+        if not isinstance(value, dict):
+            arguments[key] = value
+        elif "_target_" not in value:
+            raise missing_key(f"task.{key}._target_")
+        elif key in ("dataset", "val_dataset"):
+            arguments[key] = functools.partial(_construct, value)
+        else:
+            arguments[key] = _users_object(f"task.{key}", value)
+    return locate(arguments.pop("_target_"), "task")(**arguments)
 
 
 def _component(section: str, values: dict[str, Any] | None) -> Any:
@@ -158,6 +206,8 @@ def _component(section: str, values: dict[str, Any] | None) -> Any:
             return Custom(functools.partial(_construct, values))
         arguments = {key: value for key, value in values.items() if key != "start_from"}
         return Custom(functools.partial(_construct, arguments), values.get("start_from"))
+    if section == "task" and locate(values["_target_"], section) is tasks.Custom:
+        return _custom_task(values)
     if section == "optim" and (kind := optimizer_class(values)):
         arguments = {key: value for key, value in values.items() if key != "_target_"}
         return factory_for(kind, _construct(arguments))

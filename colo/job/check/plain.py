@@ -15,6 +15,7 @@ from colo.errors import ColoError
 from colo.job.check.shelf import Shelf
 from colo.job.check.streaming import placeholders, streamed
 from colo.job.job import Ready
+from colo.pipeline import batches
 from colo.precision import FP32
 from colo.reparam import derived_weights
 
@@ -69,7 +70,7 @@ class PlainModel:
         self._has_gradient.clear()
         try:
             with _without_tf32(), self._weights_on_device():
-                output = self._model(**{key: value.to(self._device) for key, value in batch.items()})
+                output = batches.call(self._model, batches.to_device(batch, self._device))
                 loss = _loss_of(output)
                 del output  # the logits
                 loss.backward()

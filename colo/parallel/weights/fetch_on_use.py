@@ -22,6 +22,7 @@ from colo.tensor.hooks import replace_tensors, tensors_in
 _PRODUCTS = frozenset().union(
     ("linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"),
     ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    ("target_log_probs", "summed_divergence"),
 )
 _GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
 _TRANSPOSES = ("T", "mT", "t", "transpose", "permute")

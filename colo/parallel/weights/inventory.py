@@ -14,6 +14,7 @@ from colo.errors import ColoError
 from colo.planner.entry import Entry
 from colo.precision.casters import is_matrix
 from colo.reparam import derived_weights
+from colo.tensor.frozen import frozen_prefixes
 from colo.tensor.modules import owner, put
 
 
@@ -36,6 +37,7 @@ class Inventory:
         self.buffers: dict[str, Entry] = {}
         self.saved_buffers: list[str] = []  # the names of those that belong in a state dict
         self.aliases: dict[str, str] = {}  # from each further path of a tied tensor to its name
+        self._frozen_prefixes = frozen_prefixes(model)
         self._parts: dict[str, _DerivedPart] = {}  # by path
 
         for name, derived in self.derived.items():
@@ -49,6 +51,11 @@ class Inventory:
         for tensor, paths in _by_identity(model.named_buffers(remove_duplicate=False)):
             self._add_buffer(model, tensor, paths)
 
+    @property
+    def saved_weights(self) -> list[str]:
+        """The names of those that belong in a state dict: all but a frozen model's."""
+        return [name for name, entry in self.weights.items() if not entry.in_frozen_model]
+
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for name, entry in self.weights.items() if entry.trainable}
 
@@ -60,7 +67,7 @@ class Inventory:
             if name in self.derived:
                 for part in self.derived[name].parts:
                     others[f"{name}.{part}"].append(f"{alias}.{part}")
-        return {name: (name, *others[name]) for name in self.weights}
+        return {name: (name, *others[name]) for name in self.saved_weights}
 
     def _add_weight(self, model: nn.Module, tensor: Tensor, paths: tuple[str, ...]) -> None:
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -69,19 +76,21 @@ class Inventory:
             raise ColoError(f"{paths[0]} has a gradient hook, which colo would lose when it replaces the weight.")
         module, _ = owner(model, paths[0])
         matrix = is_matrix(module, tensor.shape)
+        in_frozen_model = paths[0].startswith(self._frozen_prefixes)
         if part := self._part_at(paths):
             name = part.name
             matrix = matrix and part.is_main
         else:
             name = paths[0]
-            self.aliases.update(dict.fromkeys(paths[1:], name))
-        self.weights[name] = Entry(name, paths, tuple(tensor.shape), tensor.requires_grad, matrix)
+            if not in_frozen_model:
+                self.aliases.update(dict.fromkeys(paths[1:], name))
+        self.weights[name] = Entry(name, paths, tuple(tensor.shape), tensor.requires_grad, matrix, in_frozen_model)
 
     def _add_buffer(self, model: nn.Module, tensor: Tensor, paths: tuple[str, ...]) -> None:
         part = self._part_at(paths)
         name = part.name if part else paths[0]
         self.buffers[name] = Entry(name, paths, tuple(tensor.shape))
-        if compat.buffer_is_saved(*owner(model, paths[0])):
+        if compat.buffer_is_saved(*owner(model, paths[0])) and not name.startswith(self._frozen_prefixes):
             self.saved_buffers.append(name)
             if name == paths[0]:
                 self.aliases.update(dict.fromkeys(paths[1:], name))

@@ -45,7 +45,7 @@ class ManagedParameters:
                 continue
             spec = specs[name]
             # The frozen weights under an adapter are never updated, and need no fp32 master value.
-            keeps_master = entry.trainable or not inventory.derived
+            keeps_master = entry.is_exact(exact_frozen=not inventory.derived)
             store = precision.store(spec.local_shape(entry.shape), entry.matrix, keeps_master, memory)
             weight = ManagedWeight(name, entry.shape, spec, entry.trainable, store, memory, layout=plan.layouts[name])
             weight.write(read(name, spec))

@@ -61,6 +61,8 @@ class CanonicalBuilder(Builder):
         """The results of a call. ``outputs`` are new values of their shapes and dtypes, which may go unused."""
         if call.target == "colo_trace.packed_attention.default":
             return [self._packed_attention(call, outputs[0])]
+        if call.namespace == "colo_trace":
+            return self.emit_many(f"colo.{call.name}", call.with_defaults, outputs)
         if call.namespace == "aten":
             if call.name in _SPLITS and not any(isinstance(argument, Value) for argument in call.positional[1:]):
                 dim = call["dim"] % call["self"].ndim

@@ -176,6 +176,7 @@ def _sources(
             value.kind = "weight" if entry.name in inventory.weights else "buffer"
             value.name = entry.name
             value.requires_grad = entry.trainable
+            value.in_frozen_model = entry.in_frozen_model
             value = by_name.setdefault(entry.name, value)
         else:
             constant = program.constants.get(spec.target)

@@ -10,6 +10,7 @@ from typing import Any
 from colo.planner.capture import fusions
 from colo.planner.capture.annotations import annotate, find_sections
 from colo.planner.capture.builder import made_by
+from colo.planner.capture.frozen_pass import interleave_frozen_pass
 from colo.planner.capture.rewriter import Rewriter, last_dim_range, rewrite
 from colo.planner.graph import Graph, Operator, Value, substitute
 from colo.planner.handlers import handler_for
@@ -35,6 +36,7 @@ def fuse(graph: Graph) -> Graph:
     rewrite(graph, fusions.tanh_gelu)
     _slices_to_splits(graph)  # after the rotary embedding, whose pattern has two slices
     annotate(graph)
+    interleave_frozen_pass(graph)
     find_sections(graph)
     return graph
 

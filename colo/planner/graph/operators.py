@@ -24,6 +24,7 @@ class Value:
     name: str = ""  # only a source has one
     producer: Operator | None = None
     requires_grad: bool = False
+    in_frozen_model: bool = False  # as a weight's `Entry` has it
 
     # `capture.annotations` fills in the rest.
 

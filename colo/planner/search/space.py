@@ -85,7 +85,7 @@ class Space:
                 pricing=pricing,
                 entry=entry,
                 uses=len(users[value]),
-                exact=entry.trainable or exact_frozen,
+                exact=entry.is_exact(exact_frozen),
                 seen_as=seen_as,
                 fixed=fixed.get(value.name),
             )

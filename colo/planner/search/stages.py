@@ -19,7 +19,8 @@ def cut_points(segments: Sequence[Segment]) -> dict[str, int]:
     """The modules that can start a stage after the first, and the segment where each does."""
     first_segment: dict[str, int] = {}
     for number, segment in enumerate(segments):
-        if segment.has_weights:
+        # A frozen model's modules cannot, since the graphs of `predict` and `generate` do not have them.
+        if any(value.kind == "weight" and not value.in_frozen_model for value in segment.inputs):
             first_segment.setdefault(segment.name, number)
     # The first module stays in the first stage, which would otherwise have no weights.
     later = list(first_segment.items())[1:]

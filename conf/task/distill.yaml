@@ -1,0 +1,2 @@
+_target_: colo.tasks.Distill
+teacher: ???
