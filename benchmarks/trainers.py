@@ -66,7 +66,7 @@ def main() -> int:
     add("--steps", type=positive, default=10, help="timed steps (default: %(default)s)")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     add("--colo", nargs="+", default=[""], metavar="SETTINGS", help="variants of colo, as train.py's overrides")
-    add("--recompute", action="store_true", help="add the peer with gradient checkpointing, which is TRL's default")
+    add("--recompute", action="store_true", help="give the peer gradient checkpointing, as TRL does by default")
     add("--out", type=Path, default=Path("outputs", "benchmarks", time.strftime("%Y-%m-%d_%H-%M-%S")))
     parser.set_defaults(command="benchmarks.trainers")
     options = parser.parse_args()
@@ -78,30 +78,26 @@ def main() -> int:
 
     peer = "TRL" if options.job == "dpo" else "Trainer with PEFT"
     work = {f"colo {text}".strip(): _colo(options, text, number) for number, text in enumerate(options.colo)}
-    peers = {peer: False} | ({f"{peer}, recomputing": True} if options.recompute else {})
-    for name, recompute in peers.items():
-        work[name] = _on_ranks(options, partial(_peer, options, rows[_HELD_OUT:], recompute), options.ranks)
+    work[peer] = _on_ranks(options, partial(_peer, options, rows[_HELD_OUT:]), options.ranks)
     results: Any = take_turns(work)
     for name, result in results.items():
         if isinstance(result, Failed):
             progress(f"{name} could not run: {result}. See {options.out / 'ranks.log'}.")
             return 1
-    return _report(options, results, list(peers))
+    return _report(options, results, peer)
 
 
-def _report(options: argparse.Namespace, results: dict[str, list[Stopwatch]], peers: list[str]) -> int:
+def _report(options: argparse.Namespace, results: dict[str, list[Stopwatch]], peer: str) -> int:
     """Prints and saves the table. Returns 0 if the first variant of colo meets the targets."""
     step_s = {
         name: list(map(max, zip(*(each.step_s for each in ranks), strict=True))) for name, ranks in results.items()
     }
     peak_mib = {name: max(each.peak_mib for each in ranks) for name, ranks in results.items()}
-    fastest = min(peers, key=lambda name: statistics.median(step_s[name][_WARMUP:]))
-    least_mib = min(peak_mib[name] for name in peers)
 
     lines, figures = [], {}
     for name, ranks in results.items():
-        speeds = [theirs / ours for theirs, ours in zip(step_s[fastest], step_s[name], strict=True)][_WARMUP:]
-        speed, memory = statistics.median(speeds), peak_mib[name] / least_mib
+        speeds = [theirs / ours for theirs, ours in zip(step_s[peer], step_s[name], strict=True)][_WARMUP:]
+        speed, memory = statistics.median(speeds), peak_mib[name] / peak_mib[peer]
         figures[name] = {"speed": speed, "memory": memory, "step_s": step_s[name], "losses": ranks[0].losses}
         spread = "{:.2f} to {:.2f}".format(*quartiles(speeds))
         held_out = ", ".join(f"{key} {value:.3g}" for key, value in ranks[0].figures.items())
@@ -188,7 +184,7 @@ def _colo(options: argparse.Namespace, settings: str, number: int) -> Turns[list
     return (yield from _on_ranks(options, partial(train, pickled), options.ranks))
 
 
-def _peer(options: argparse.Namespace, rows: list[dict[str, Any]], recompute: bool) -> Stopwatch:
+def _peer(options: argparse.Namespace, rows: list[dict[str, Any]]) -> Stopwatch:
     stopwatch = Stopwatch(options.device)
 
     class Callback(transformers.TrainerCallback):
@@ -204,7 +200,7 @@ def _peer(options: argparse.Namespace, rows: list[dict[str, Any]], recompute: bo
         "bf16": options.device == "cuda",
         "ddp_backend": "gloo" if options.device == "cpu" else None,
         "ddp_find_unused_parameters": False,
-        "gradient_checkpointing": recompute,
+        "gradient_checkpointing": options.recompute,
         "per_device_train_batch_size": options.batch_size // options.ranks,
         "max_steps": _WARMUP + options.steps,
         "learning_rate": _RATES[options.job],

@@ -137,7 +137,9 @@ class PlainDecoder:
 
     def _inputs(self, texts: Texts, lengths: Tensor) -> dict[str, Any]:
         # Widths double, so that a long text has few shapes. One graph serves them all, but each is lowered once.
-        doubled = max(_LEAST_WIDTH, 1 << (int(lengths.max()) - 1).bit_length())
+        # A custom model may give no logits for a row's last position, so its rows get one to spare.
+        needed = int(lengths.max()) + (0 if is_hugging_face(self._model) else 1)
+        doubled = max(_LEAST_WIDTH, 1 << (needed - 1).bit_length())
         width = self._width or max(2, min(doubled, self._longest))
         # [rows, width]: each row's tokens from the start, and then its last one again.
         columns = torch.arange(width) + (texts.ids.shape[1] - lengths)[:, None]

@@ -1,5 +1,6 @@
 """Runs each `python train.py` line in the docs' bash blocks at a tiny size. A page's commands share one folder."""
 
+import json
 import re
 import shlex
 
@@ -30,6 +31,16 @@ def shrunk(args):
 
 
 PAGES = [page for page in (*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))) if commands(page)]
+
+
+def test_the_readmes_own_objective_is_short_and_learns(tmp_path):
+    pattern = r"```python\n(.*?)```\s+```sh\npython train.py (.*?)```"
+    code, command = re.search(pattern, (ROOT / "README.md").read_text(), re.DOTALL).groups()
+    (tmp_path / "mine.py").write_text(code)
+    result = run_cli(*shlex.split(command.replace("\\\n", "")), "logger=none", "hydra.run.dir=run", cwd=tmp_path)
+    assert result.returncode == 0 and len((code + command).splitlines()) <= 20, result.output
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert summary["val_loss"] < summary["initial_val_loss"] and summary["val_error"] < 0.5
 
 
 def test_the_pages_have_commands_to_run():
