@@ -72,7 +72,9 @@ class Workload:
             if isinstance(module, nn.Embedding):
                 continue  # a look-up multiplies nothing
             for parameter in module.parameters(recurse=False):
-                if parameter.ndim > 1:
+                if parameter.ndim == 3:  # stacked experts, of which a token meets only those that it chooses
+                    matrix_elements += config.num_experts_per_tok * parameter[0].numel()
+                elif parameter.ndim > 1:
                     matrix_elements += parameter.numel()
         attention = config.num_hidden_layers * self.seq_len * config.hidden_size
         # A multiplication and an addition for each, in one product of forward and two of backward.
@@ -102,18 +104,27 @@ def _llama(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads:
     }
 
 
+_SMALL_MIXTURE = _llama(2048, 256, 768, 4, 4, 2, tied=False) | {
+    "model_type": "qwen3_moe",
+    "head_dim": 64,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 384,
+    "norm_topk_prob": True,
+}
 WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("tiny", _llama(256, 64, 128, 2, 4, 2, tied=True), 8, 32),
         Workload("llama-deep", _llama(16384, 384, 1024, 6, 6, 2, tied=True), 8, 256),
         Workload("llama-wide", _llama(4096, 1024, 2816, 4, 16, 4, tied=False), 2, 64),
+        Workload("moe-small", _SMALL_MIXTURE, 8, 256),
         Workload("smollm2", _llama(49152, 576, 1536, 30, 9, 3, tied=True), 2, 256),
         Workload("smollm2-long", _llama(49152, 576, 1536, 30, 9, 3, tied=True), 16, 2048),
         Workload("llama-1b", _llama(128256, 2048, 8192, 16, 32, 8, tied=True), 8, 1024),
     )
 }
-DEFAULTS = {"cpu": ["llama-deep", "llama-wide", "smollm2"], "cuda": ["smollm2-long", "llama-1b"]}
+DEFAULTS = {"cpu": ["llama-deep", "llama-wide", "smollm2", "moe-small"], "cuda": ["smollm2-long", "llama-1b"]}
 
 
 def find(name: str) -> Workload:

@@ -401,3 +401,18 @@ def is_attention_output_projection(module: torch.nn.Module) -> bool:
 def attention_implementation(config: Any) -> str | None:
     """The name of the attention that a transformers model with this config uses, such as "sdpa" or "eager"."""
     return config._attn_implementation
+
+
+@contextmanager
+def recorded_operators() -> Iterator[list[tuple[Any, Any, Any, Any]]]:
+    """A list that gets each aten call meanwhile: the overload, its args, its kwargs and its result."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **(kwargs or {}))
+            calls.append((function, args, kwargs or {}, result))
+            return result
+
+    with Recorder():
+        yield calls

@@ -78,17 +78,29 @@ class _Attention:
         if causal:
             scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
         self.logsumexp = scores.logsumexp(-1)
+        self._scores = scores
         self._weights = aten._safe_softmax(scores, -1)
 
     def forward(self, dropout: float, seed: Tensor) -> Tensor:
         result = self._weights * self._kept(dropout, seed) @ self._v
         return _laid_out_as(self._inputs[0], result)
 
-    def backward(self, grad: Tensor, dropout: float, seed: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The gradients of the query, the key, the value and the scores."""
+    def backward(
+        self, grad: Tensor, dropout: float, seed: Tensor, given: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The gradients of the query, the key, the value and the scores.
+
+        The real kernels go by the result and the logsumexp that they are ``given``, which may be of more keys.
+        """
         kept, grad = self._kept(dropout, seed), grad.float()
         grad_weights = grad @ self._v.mT * kept
-        grad_scores = self._weights * (grad_weights - (grad_weights * self._weights).sum(-1, keepdim=True))
+        if given is None:
+            along_result = (grad_weights * self._weights).sum(-1, keepdim=True)
+        else:
+            result, logsumexp = given
+            along_result = (grad * result).sum(-1, keepdim=True)
+            self._weights = (self._scores - logsumexp[..., : grad.shape[2], None]).exp().nan_to_num(0.0)
+        grad_scores = self._weights * (grad_weights - along_result)
         grad_q = grad_scores @ self._k * self._scale
         grad_k = (grad_scores.mT @ self._q * self._scale).unflatten(1, (-1, self._repeats)).sum(2)
         grad_v = ((self._weights * kept).mT @ grad).unflatten(1, (-1, self._repeats)).sum(2)
@@ -126,8 +138,8 @@ def _flash(
 
 
 def _flash_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, scale: float | None = None) -> Any:
-    *_, dropout, causal, seed, _ = rest
-    return _Attention(q, k, v, None, causal, scale).backward(grad, dropout, seed)[:3]
+    result, logsumexp, *_, dropout, causal, seed, _ = rest
+    return _Attention(q, k, v, None, causal, scale).backward(grad, dropout, seed, (result, logsumexp))[:3]
 
 
 def _efficient(
@@ -141,17 +153,34 @@ def _efficient(
     *,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    return _attend(q, k, v, bias, dropout, causal, scale)
+    if q.shape[1] != k.shape[1] or (bias is not None and bias.shape != (*q.shape[:3], k.shape[2])):
+        raise RuntimeError("The efficient kernel takes no grouped heads, and only a bias of the scores' shape.")
+    if bias is not None and any(stride % 8 for stride in bias.stride()[:-1]):
+        raise RuntimeError("The efficient kernel wants each row of its bias to start at a multiple of 8 elements.")
+    result, logsumexp, seed, offset = _attend(q, k, v, bias, dropout, causal, scale)
+    return result, torch.nn.functional.pad(logsumexp, (0, -q.shape[2] % 32), value=math.inf), seed, offset
 
 
 def _efficient_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, scale: float | None = None) -> Any:
-    bias, _, _, seed, _, dropout, wanted, *causal = rest  # the dispatcher leaves out a last argument at its default
-    *grads, grad_bias = _Attention(q, k, v, bias, any(causal), scale).backward(grad, dropout, seed)
+    bias, result, logsumexp, seed, _, dropout, wanted, *causal = rest  # a last argument at its default is left out
+    if logsumexp.shape[2] % 32:
+        raise RuntimeError("The efficient kernel wants its logsumexp padded to a multiple of 32 queries.")
+    *grads, grad_bias = _Attention(q, k, v, bias, any(causal), scale).backward(grad, dropout, seed, (result, logsumexp))
     return *grads, grad_bias if wanted[3] else None
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, *rest: Any, scale: float | None = None) -> tuple[Any, ...]:
-    result, logsumexp, seed, offset = _efficient(q, k, v, *rest, scale=scale)
+def _cudnn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    _with_logsumexp: bool,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    result, logsumexp, seed, offset = _attend(q, k, v, bias, dropout, causal, scale)
     return result, logsumexp, None, None, q.shape[2], k.shape[2], seed, offset, None
 
 

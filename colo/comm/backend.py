@@ -83,6 +83,13 @@ def all_to_all(part: Tensor, joined: Split, cut: Split, index: int, group: Any) 
     return Pending([work], join)
 
 
+def exchange_rows(
+    rows: Tensor, to_each: Sequence[int], received: Tensor, from_each: Sequence[int], group: Any
+) -> Tensor:
+    work = dist.all_to_all_single(received, rows, list(from_each), list(to_each), group=group, async_op=True)
+    return Pending([work], lambda: [received]).wait()[0]
+
+
 def broadcast(tensor: Tensor, source_rank: int, group: Any) -> Tensor:
     dense = tensor.contiguous()
     if dense.numel():

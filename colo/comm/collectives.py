@@ -92,6 +92,14 @@ class Group:
             return self._pairwise.all_to_all(part, joined, cut)
         return backend.all_to_all(part, joined, cut, self.index, self._native())
 
+    def exchange_rows(self, rows: Tensor, to_each: Sequence[int], from_each: Sequence[int]) -> Tensor:
+        """An all-to-all of runs of dim 0, of these lengths. What arrives lies in the order of its senders."""
+        rows = rows.contiguous()
+        received = pool.empty((sum(from_each), *rows.shape[1:]), rows)
+        if uses_pairs(rows):
+            return self._pairwise.exchange_rows(rows.split(list(to_each)), received.split(list(from_each)), received)
+        return backend.exchange_rows(rows, to_each, received, from_each, self._native())
+
     def stack(self, tensor: Tensor) -> Tensor:
         """Every member's tensor, as [members, *tensor.shape]."""
         if self.size == 1:

@@ -82,6 +82,13 @@ class Pairwise:
         _copy_each(incoming.pop(self._index), outgoing.pop(self._index))
         return self._exchange(outgoing, incoming, lambda: [result])
 
+    def exchange_rows(self, sent: Sequence[Tensor], into: Sequence[Tensor], received: Tensor) -> Tensor:
+        """``sent`` and ``into`` have a run for each member. Those of ``into`` are views of ``received``."""
+        outgoing = {member: [run] for member, run in enumerate(sent)}
+        incoming = {member: [run] for member, run in enumerate(into)}
+        _copy_each(incoming.pop(self._index), outgoing.pop(self._index))
+        return self._exchange(outgoing, incoming, lambda: [received]).wait()[0]
+
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
         if source == self._index:
             pending = self._exchange(self._to_all_others([tensor]), {}, lambda: [tensor])

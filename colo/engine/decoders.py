@@ -85,6 +85,8 @@ class CachedDecoder:
             inputs["input_ids"] = texts.source["input_ids"]
         elif texts.source:
             inputs["encoder_outputs"] = self._encoder_outputs
+        if getattr(self._model.config, "output_router_logits", False):
+            inputs["output_router_logits"] = False  # the balancing loss fails on one token with the mask of all
         output = self._model(**inputs, return_dict=True)
 
         self._cache = output.get("cache")

@@ -140,8 +140,8 @@ class PlanBuilder:
             return f"pipeline={self._setup.pipeline.name}"
         if self._saved and isinstance(parallel, Auto):
             return "parallel.plan"
-        if isinstance(parallel, TensorParallel):
-            return "parallel=tp"
+        if parallel.roles(self._setup.stage_mesh):
+            return f"parallel={parallel.name}"
         return None
 
     def _fallback_strategy(self) -> Parallel:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from colo.engine.setup import Setup
-from colo.parallel import DDP, Auto, TensorParallel
+from colo.parallel import DDP, Auto
 from colo.parallel.strategies import Parallel
 from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
@@ -87,7 +87,7 @@ def request_for(inputs: PlanInputs, parallel: Parallel, saved: Decisions | None,
         budget_bytes=inputs.budget_bytes,
         time_limit_s=setup.parallel.time_limit_s,
         replicas=not isinstance(parallel, Auto),
-        tensor_parallel=isinstance(parallel, TensorParallel) and not saved,
+        roles=None if saved else parallel.roles(setup.stage_mesh),
         exact_frozen=inputs.exact_frozen,
         cuts=_pinned_cuts(setup, saved),
         recomputed=_pinned_recomputation(setup, parallel, saved),
@@ -150,8 +150,9 @@ def _micro_batch_counts(inputs: PlanInputs, parallel: Parallel, saved: Decisions
     fewest = 1
     if setup.pipeline:
         data_ranks = setup.stage_mesh.size
-        if isinstance(setup.parallel, TensorParallel):
-            data_ranks //= setup.stage_mesh.shape[-1]
+        for role, ranks in zip(setup.parallel.roles(setup.stage_mesh) or (), setup.stage_mesh.shape, strict=False):
+            if role in ("tensor", "context"):
+                data_ranks //= ranks
         fewest = setup.pipeline.default_micro_batches(setup.mesh.shape[0], rows // data_ranks)
         if fewest % setup.mesh.shape[0]:
             return [fewest]  # an interleaved schedule may not accept its doublings

@@ -131,7 +131,7 @@ class Programs:
             pricing=dataclasses.replace(plan.pricing, sizes=graph.example),
             timetables=[Timetable.accumulation(1)],
             budget_bytes=plan.budget_bytes,
-            tensor_parallel=plan.parallel == "tp",
+            roles=self._setup.parallel.roles(plan.stage_mesh),
             exact_frozen=not self._inventory.derived,
             recomputed=(lambda _: True) if self._setup.recompute else None,
             layouts=plan.layouts,

@@ -10,8 +10,18 @@ import torch
 
 from colo.errors import ColoError
 from colo.optim.patterns import as_patterns
-from colo.parallel import DDP, FSDP, Auto, DiskOffload, HostOffload, TensorParallel, Zero
-from colo.parallel.strategies import Parallel
+from colo.parallel import (
+    DDP,
+    FSDP,
+    Auto,
+    ContextParallel,
+    DiskOffload,
+    ExpertParallel,
+    HostOffload,
+    TensorParallel,
+    Zero,
+)
+from colo.parallel.strategies import OverLastAxis, Parallel
 from colo.pipeline import GPipe, Interleaved, OneFOneB, ZeroBubble
 from colo.pipeline.objective import TARGET_RULES, CountTargets, Metrics
 from colo.pipeline.schedules import PipelineSchedule
@@ -21,12 +31,13 @@ from colo.reparam import LoRA, Reparameterization, SpectralNorm, WeightNorm
 from colo.tensor import Mesh
 
 _BY_NAME: dict[str, dict[str, Any]] = {
-    "parallel": {kind.name: kind for kind in (Auto, DDP, FSDP, Zero, TensorParallel)},
+    "parallel": {kind.name: kind for kind in (Auto, DDP, FSDP, Zero, TensorParallel, ExpertParallel, ContextParallel)},
     "precision": {kind.name: kind for kind in (FP32, BF16, BF16Master, FP16)},
     "pipeline": {"none": type(None), **{kind.name: kind for kind in (GPipe, OneFOneB, Interleaved, ZeroBubble)}},
     "offload": {"none": type(None), "host": HostOffload, "disk": DiskOffload},
     "reparam": {"none": type(None), "weight_norm": WeightNorm, "spectral_norm": SpectralNorm, "lora": LoRA},
 }
+_SPLIT_BY = {"tp": "tensors", "ep": "the experts", "cp": "the sequence"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +85,9 @@ class Setup:
         self._check_values()
         if self.pipeline:
             self._check_pipeline(self.pipeline)
-        if isinstance(self.parallel, TensorParallel):
-            self._check_tensor_parallel()
+        self.parallel.roles(self.stage_mesh)  # refuses roles that do not fit the mesh
+        if isinstance(self.parallel, OverLastAxis):
+            self._check_last_axis()
         if isinstance(self.parallel, FSDP):
             self._check_fsdp()
 
@@ -118,15 +130,16 @@ class Setup:
         if self.micro_batches is not None:
             pipeline.timetable(ranks, self.micro_batches)  # refuses a number that the schedule cannot take
 
-    def _check_tensor_parallel(self) -> None:
+    def _check_last_axis(self) -> None:
         if self.stage_mesh.shape[-1] > 1:
             return
         if self.pipeline:
             axis, example = "the last axis after the stages", f"{self.mesh.shape[0]}x2"
         else:
             axis, example = "the last axis", f"1x{max(self.mesh.size, 2)}"
+        name = self.parallel.name
         raise ColoError(
-            f"parallel=tp splits tensors over {axis}, which is 1 in mesh={self.mesh}. "
+            f"parallel={name} splits {_SPLIT_BY[name]} over {axis}, which is 1 in mesh={self.mesh}. "
             f"Use a mesh such as {example}, or another strategy."
         )
 

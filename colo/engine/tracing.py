@@ -18,7 +18,7 @@ from colo.pipeline import batches
 from colo.pipeline.micro_batches import WholeBatch
 from colo.pipeline.objective import Objective
 from colo.pipeline.outputs import logits_of, outputs_of
-from colo.planner.capture import capture, outputs, rewrites
+from colo.planner.capture import capture, experts, outputs, rewrites
 from colo.planner.graph import CaptureError, Graph
 from colo.tensor.python_state import fingerprint
 
@@ -99,6 +99,7 @@ def graph_of(
     graph = _capture(model, inventory, setup, objective, batch, row_dims)
     if not (with_metrics or graph.outputs["loss"].requires_grad):
         raise CaptureError("the traced loss has no gradient")
+    experts.report_expert_load(graph)
     outputs.report_beside_loss(graph)
     return rewrites.tidy(graph)
 

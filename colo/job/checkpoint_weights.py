@@ -154,6 +154,11 @@ class CheckpointWeights(WeightFiles):
         read_base, shape = parts["base"]
         a = _whole(*parts["a"])  # [rank, inputs]
         b = _whole(*parts["b"])  # [outputs, rank]
+        if a.ndim == 3:  # a stack of experts, with factors for each
+            left, right = (a.mT, b.mT) if getattr(layer, "is_transposed", False) else (b, a)
+            experts, rows, columns = slices_of(box)
+            update = left[experts, rows] @ right[experts, :, columns]
+            return read_base(box).float() + update * (self._reparam.get("alpha", 16) / a.shape[1])
         left, right = (a.t(), b.t()) if is_conv1d(layer) else (b, a.view(-1, *shape[1:]))
         return add_low_rank(read_base(box).float(), box, left, right, self._reparam.get("alpha", 16) / len(a))
 

@@ -7,15 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from colo.comm.collectives import Group
+from colo.kernels import attention_tiles
+from colo.kernels.attention_tiles import MaskRule, Span
+from colo.kernels.context import SequenceSplit, is_balanced_by_swapping, split_attention
 from colo.kernels.heads import FLASH_HEAD_WIDTH, for_each_head, has_flash
-from colo.kernels.packed_attention import packed_attention
+from colo.kernels.packed_attention import packed_attention, row_of_each_token
 from colo.kernels.products import autocast_dtype
 
 
@@ -29,18 +33,38 @@ def attention(
     scale: float | None,
     lengths: Tensor | None = None,
     sliding_window: int | None = None,
+    key_mask: Tensor | None = None,
+    documents: Tensor | None = None,
+    group: Group | None = None,
+    axis_sizes: Sequence[int] = (),
+    length: int | None = None,
 ) -> Tensor:
     """A graph's attention, of [rows, heads, length, width]. The key and the value may have fewer heads.
 
-    With ``lengths`` it is `packed_attention`, which is causal and has no mask.
+    In place of a ``mask`` it may have the parts of a `MaskRule`, or the ``lengths`` of `packed_attention`. With a
+    ``group``, a sequence of ``length`` is split over mesh axes of ``axis_sizes``, and these are this rank's runs of it.
     """
-    if not query.numel():
+    if not query.shape[:2].numel() or (not query.numel() and group is None):
         # A rank without rows must still reach every operand in backward, or the others would wait for it.
         reached = sum(operand.sum() for operand in (query, key, value, mask) if operand is not None)
         result = query.new_zeros(*query.shape[:-1], value.shape[-1]) + reached
         return result.to(autocast_dtype(query, otherwise=query.dtype))
-    if lengths is not None:
+    if lengths is not None and group is None:
         return packed_attention(query, key, value, lengths, sliding_window, dropout, scale)
+
+    length = length or key.shape[-2]
+    if lengths is not None:
+        documents = row_of_each_token(lengths, length)[:, None].expand(-1, 2, -1)
+    if sliding_window is not None and sliding_window >= length:
+        sliding_window = None
+    has_rule = sliding_window is not None or key_mask is not None or documents is not None
+    if group is not None or has_rule:
+        rule = MaskRule(causal, sliding_window, key_mask, documents)
+        if group is not None or length > attention_tiles.TILE:
+            split = SequenceSplit.of(group, axis_sizes, length, is_balanced_by_swapping(causal, sliding_window, length))
+            return split_attention(query, key, value, rule, dropout, scale, split)
+        # A short sequence is one tile, whose mask torch's own attention can take. That also compiles.
+        mask, causal = rule.allowed(Span(0, length), Span(0, length), query.device), False
     grouped = query.ndim == 4 and key.shape[1] != query.shape[1]
     attend = F.scaled_dot_product_attention
     return fused_attention(attend, query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)

@@ -9,6 +9,9 @@ from colo.kernels.elementwise import add as add
 from colo.kernels.elementwise import widen as widen
 from colo.kernels.embedding import Window as Window
 from colo.kernels.embedding import embedding as embedding
+from colo.kernels.experts import count_choices as count_choices
+from colo.kernels.experts import expert_load as expert_load
+from colo.kernels.experts import experts as experts
 from colo.kernels.loss_head import linear_cross_entropy
 from colo.kernels.loss_head import linear_cross_entropy_argmax as linear_cross_entropy_argmax
 from colo.kernels.norms import batch_norm as batch_norm

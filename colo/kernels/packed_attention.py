@@ -29,6 +29,12 @@ def row_lengths(position_ids: Tensor, slots: int) -> Tensor:
     return (row_of_token[:, None, :] == rows[:, None]).sum(2)
 
 
+def row_of_each_token(lengths: Tensor, length: int) -> Tensor:
+    """[sequences, length]: the reverse of `row_lengths`, with the rows counted from 0."""
+    places = torch.arange(length, device=lengths.device).expand(len(lengths), -1)
+    return torch.searchsorted(lengths.cumsum(1), places.contiguous(), right=True)
+
+
 def packed_attention(
     query: Tensor,
     key: Tensor,
@@ -193,7 +199,6 @@ def _causal_mask(length: int, sliding_window: int | None, device: torch.device) 
 
 def _whole_mask(lengths: Tensor, length: int, sliding_window: int | None) -> Tensor:
     """[sequences, 1, queries, keys]: which keys each query sees."""
-    places = torch.arange(length, device=lengths.device)
-    row_of_token = (places[:, None] >= lengths.cumsum(1)[:, None, :]).sum(2)  # [sequences, length]
+    row_of_token = row_of_each_token(lengths, length)
     same_row = row_of_token[:, None, :, None] == row_of_token[:, None, None, :]
     return same_row & _causal_mask(length, sliding_window, lengths.device)

@@ -6,7 +6,18 @@ for this rank. `blocks` and `recomputation` change how a block of an eager model
 optimizers that need whole matrices.
 """
 
-from colo.parallel.strategies import DDP, FSDP, Auto, TensorParallel, Zero
+from colo.parallel.strategies import DDP, FSDP, Auto, ContextParallel, ExpertParallel, Manual, TensorParallel, Zero
 from colo.parallel.weights.offload import DiskOffload, HostOffload
 
-__all__ = ["DDP", "FSDP", "Auto", "DiskOffload", "HostOffload", "TensorParallel", "Zero"]
+__all__ = [
+    "DDP",
+    "FSDP",
+    "Auto",
+    "ContextParallel",
+    "DiskOffload",
+    "ExpertParallel",
+    "HostOffload",
+    "Manual",
+    "TensorParallel",
+    "Zero",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -9,6 +10,7 @@ from colo.errors import ColoError
 from colo.planner.cost.pricing import BUCKET_MB
 from colo.planner.entry import Entry
 from colo.planner.layouts import WeightLayout
+from colo.planner.search.restrictions import DATA, ROLES
 from colo.planner.search.solver import TIME_LIMIT_S
 from colo.tensor import Mesh
 
@@ -37,6 +39,10 @@ class Parallel:
     def layout(self, entry: Entry, mesh: Mesh) -> WeightLayout:
         """A weight's layout where the solver does not choose it, and each rank runs the whole model on its own rows."""
         return WeightLayout.data_parallel(mesh)
+
+    def roles(self, mesh: Mesh) -> tuple[str, ...] | None:
+        """What the solver must do with each axis, or None if it is free. Refuses a mesh that cannot serve."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +97,66 @@ class Auto(Bucketed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorParallel(Auto):
+class OverLastAxis(Auto):
+    """The solver, made to give the last axis one role, and to split the batch over the others."""
+
+    role: ClassVar[str]
+
+    def roles(self, mesh: Mesh) -> tuple[str, ...]:
+        return (DATA,) * (mesh.ndim - 1) + (self.role,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorParallel(OverLastAxis):
     """The solver, made to split every weight that it can over the last axis, and the batch over the others."""
 
     name = "tp"
+    role = "tensor"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertParallel(OverLastAxis):
+    """A mixture's experts are spread over the last axis, and the tokens travel to them. All else is data parallel."""
+
+    name = "ep"
+    role = "expert"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextParallel(OverLastAxis):
+    """The sequence is split over the last axis, and the batch over the others."""
+
+    name = "cp"
+    role = "context"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manual(Auto):
+    """The solver, with a role in ``axes`` for each axis that the pipeline does not take."""
+
+    axes: Sequence[str]
+
+    name = "manual"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "axes", (self.axes,) if isinstance(self.axes, str) else tuple(self.axes))
+        for role in self.axes:
+            if role not in ROLES:
+                raise ColoError(f"parallel.axes has {role!r}, which is no role. Use these: {', '.join(ROLES)}.")
+
+    def roles(self, mesh: Mesh) -> tuple[str, ...]:
+        typed = f"parallel.axes=[{','.join(self.axes)}]"
+        if mesh.size == 1 and not self.axes:  # a pipeline has taken the only axis
+            return (DATA,) * mesh.ndim
+        if len(self.axes) != mesh.ndim:
+            raise ColoError(
+                f"{typed} has {len(self.axes)} roles, but there are {mesh.ndim} axes to give them to, of {mesh} ranks. "
+                "Name one for each axis of the mesh, leaving out the first if a pipeline takes it."
+            )
+        if {"zero1", "shard"} <= {self.axes[axis] for axis in mesh.active_axes}:
+            raise ColoError(
+                f"{typed} has both zero1 and shard, but a weight is gathered over all its axes at once. "
+                "Use one of them on both axes, or replicate on one."
+            )
+        return tuple(self.axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -35,10 +36,10 @@ def summary(plan: PlanData) -> str:
         facts.append(f"{plan.micro_batches} micro-batches")
     if plan.recomputed:
         facts.append(f"{len(plan.recomputed)} blocks recomputed")
-    if len(plan.fallbacks) == 1:
+    if len(fallbacks := _distinct_fallbacks(plan)) == 1:
         facts.append("1 operator without a handler")
-    elif plan.fallbacks:
-        facts.append(f"{len(plan.fallbacks)} operators without a handler")
+    elif fallbacks:
+        facts.append(f"{len(fallbacks)} operators without a handler")
     if estimate := plan.estimate:
         facts.append(f"predicted {time_text(estimate.step_s)} a step in {size_text(estimate.memory_bytes)} a device")
 
@@ -61,11 +62,26 @@ def in_full(plan: PlanData) -> str:
     if plan.recomputed:
         parts.append(f"Recomputed: {_span(plan.recomputed)}")
     if plan.program:
-        rows = [(fallback,) for fallback in plan.fallbacks]
+        rows = [(fallback,) for fallback in _distinct_fallbacks(plan)]
         parts.append(_table("Operators that run replicated for want of a handler", (), rows))
     if plan.alternatives:
         parts.append(_comparison_table(plan))
     return "\n\n".join(parts)
+
+
+def _distinct_fallbacks(plan: PlanData) -> list[str]:
+    """Those that differ only in their block's number share a line."""
+    block_numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for fallback in plan.fallbacks:
+        numbered = re.fullmatch(r"(.*? in (?:\S*?\.)??)(\d+)(\..*|)", fallback)
+        if numbered:
+            block_numbers[numbered[1], numbered[3]].append(numbered[2])
+        else:
+            block_numbers[fallback, ""] = []
+    lines = []
+    for (before, after), numbers in block_numbers.items():
+        lines.append(before + (_numbers_text(numbers) if numbers else "") + after)
+    return lines
 
 
 class _WeightLine(NamedTuple):

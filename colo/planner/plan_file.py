@@ -17,7 +17,7 @@ from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, REPLICATED, Mesh, Shard, Shar
 from colo.tensor.spec import describe, parse_layout
 
 FORMAT_VERSION = 1
-SOLVED_STRATEGIES = ("auto", "tp")  # those whose layouts the solver chose. The others are all data parallel
+SOLVED_STRATEGIES = ("auto", "tp", "ep", "cp", "manual")  # whose layouts the solver chose. The rest are data parallel
 _MIB = 2**20
 _CURE = "Make a new one with mode=plan, or leave parallel.plan unset."
 

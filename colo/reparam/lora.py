@@ -24,9 +24,12 @@ class LoRA(Reparameterization):
 
     Every other parameter is frozen, except in the modules that `heads` names, which train in full. By default those are
     the layers that a Hugging Face model adds to its base model for a task other than language modelling.
+
+    With `experts`, each expert of a mixture is adapted too, as a matrix of its own.
     """
 
     _freezes_the_rest = True
+    experts = _is_stack = False  # for a model that an earlier release has pickled
 
     def __init__(
         self,
@@ -34,6 +37,7 @@ class LoRA(Reparameterization):
         rank: int = 8,
         alpha: float = 16,
         heads: str | Iterable[str] | None = None,
+        experts: bool = False,
     ) -> None:
         super().__init__(targets)
         if type(rank) is not int or rank < 1:
@@ -43,24 +47,27 @@ class LoRA(Reparameterization):
         self.rank = rank
         self.alpha = alpha
         self.heads = as_targets(heads, "reparam.heads")
+        self.experts = experts
+        self._is_stack = False  # of a layer's experts, each of which has factors of its own
         self._inputs_first = False  # whether the weight is stored as [inputs, outputs], as in GPT-2's Conv1D
 
     def make(self, weight: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
         """`a` is [rank, inputs] and `b` is [outputs, rank]. A kernel's inputs are its channels times its taps."""
+        stack, matrix = (weight.shape[:1], weight.shape[1:]) if self._is_stack else ((), weight.shape)
         if self._inputs_first:
-            inputs, outputs = weight.shape
+            inputs, outputs = matrix
         else:
-            outputs, inputs = len(weight), weight.shape[1:].numel()
+            outputs, inputs = matrix[0], matrix[1:].numel()
         bound = inputs**-0.5  # as nn.Linear and PEFT initialise
-        a = torch.empty(self.rank, inputs, device="cpu").uniform_(-bound, bound, generator=generator)
-        return {"base": weight, "a": a.to(weight), "b": weight.new_zeros(outputs, self.rank)}
+        a = torch.empty(*stack, self.rank, inputs, device="cpu").uniform_(-bound, bound, generator=generator)
+        return {"base": weight, "a": a.to(weight), "b": weight.new_zeros(*stack, outputs, self.rank)}
 
     def compute(self, parts: Mapping[str, Tensor]) -> Tensor:
         """The sum is taken in fp32, so that a 16-bit weight is rounded only once."""
         base = parts["base"]
         a = widen(parts["a"])
         b = widen(parts["b"]) * (self.alpha / self.rank)
-        update = a.t() @ b.t() if self._inputs_first else b @ a
+        update = a.mT @ b.mT if self._inputs_first else b @ a
         return (base + update.reshape(base.shape)).to(base.dtype)
 
     @staticmethod
@@ -94,7 +101,9 @@ class LoRA(Reparameterization):
                 f"LoRA needs a matrix, but '{weight.name}' has shape {list(weight.value.shape)}. "
                 "Leave it out of reparam.targets; to train it, name its module in reparam.heads."
             )
-        self._inputs_first = is_conv1d(weight.owners[0].module)
+        module = weight.owners[0].module
+        self._is_stack = self.experts and _is_stack_of_experts(weight)
+        self._inputs_first = getattr(module, "is_transposed", False) if self._is_stack else is_conv1d(module)
         return self
 
     def _spared(self, model: nn.Module, weights: Sequence[OwnedWeight]) -> set[str]:
@@ -107,7 +116,7 @@ class LoRA(Reparameterization):
     def _reason_to_skip(self, weight: OwnedWeight) -> str | None:
         if reason := super()._reason_to_skip(weight):
             return reason
-        if not adapter.can_express(weight):
+        if not adapter.can_express(weight) and not (self.experts and _is_stack_of_experts(weight)):
             return "is not in a layer that PEFT adapts"
         return None
 
@@ -149,6 +158,12 @@ def write_adapter(folder: Path, model: nn.Module, tensors: Mapping[str, Tensor],
         updates.append(adapter.LowRankUpdate(weight, a, b, lora.alpha))
     adapter.write(folder, model, updates, _whole_modules(model), tensors, base)
     return True
+
+
+def _is_stack_of_experts(weight: OwnedWeight) -> bool:
+    """[experts, rows, columns], in a module that says how many experts it has."""
+    shape = weight.value.shape if isinstance(weight.value, Tensor) else ()
+    return len(shape) == 3 and shape[0] == getattr(weight.owners[0].module, "num_experts", None)
 
 
 def _task_heads(model: nn.Module) -> set[str]:

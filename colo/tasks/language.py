@@ -56,7 +56,7 @@ class CausalLM(Task):
     """Predict the next token: everywhere in packed text, and in the answers only of prompts and conversations."""
 
     name = "causal_lm"
-    metrics = staticmethod(_count_correct_next_tokens)
+    metrics: ClassVar[Any] = staticmethod(_count_correct_next_tokens)
     longest_row = 2048
     forms: ClassVar[tuple[Form, ...]] = (
         Form("ids", ("input_ids",), ("labels", "attention_mask")),

@@ -33,8 +33,8 @@ from colo.tensor.seeds import reseed
 Converter = Callable[[Any], Tensor]
 SegmentFunction = Callable[..., Sequence[Tensor]]  # takes a `Seed` and a call's operands, and gives its results
 
-# Groups and windows are no literals that FX could print, so these arguments are bound to the function.
-_BOUND_ARGUMENTS = ("group", "window")
+# Groups, windows and places are no literals that FX could print, so these arguments are bound to the function.
+_BOUND_ARGUMENTS = ("group", "window", "places")
 
 
 @dataclass(frozen=True)

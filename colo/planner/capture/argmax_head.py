@@ -8,7 +8,7 @@ import torch
 
 from colo.planner.capture.builder import made_by
 from colo.planner.capture.rewriter import Rewriter
-from colo.planner.graph import Operator, Value
+from colo.planner.graph import Operator, Size, Value
 
 _LOSS = "colo.cross_entropy"
 _ARGMAX = "aten.argmax.default"
@@ -47,7 +47,7 @@ def fuse_head_with_argmax(build: Rewriter, operator: Operator) -> bool:
     build.block = head.block
     classes = Value(head.output.shape[:-1], torch.long)
     arguments = {name: head[name] for name in ("x", "weight", "bias")}
-    arguments["labels"] = _at_all_positions(build, loss, readers[loss].shift, classes)
+    arguments["labels"] = at_all_positions(build, loss, readers[loss].shift, classes.shape)
     arguments["ignored"] = loss["ignored"]
     build.emit_many("colo.linear_cross_entropy_argmax", arguments, [loss.output, classes])
     for argmax in argmaxes:
@@ -100,12 +100,12 @@ def _are_only_readers(build: Rewriter, readers: dict[Operator, _LogitsPath]) -> 
     return logits.isdisjoint(build.graph.results) and all(allowed.issuperset(users[value]) for value in logits)
 
 
-def _at_all_positions(build: Rewriter, loss: Operator, shift: Operator | None, like: Value) -> Value:
-    """The loss's labels, and ignored ones where it skips a position. An argmax may still want that position."""
+def at_all_positions(build: Rewriter, loss: Operator, shift: Operator | None, shape: tuple[Size, ...]) -> Value:
+    """The loss's labels, and ignored ones where it skips a position."""
     labels = loss["labels"]
     if shift is None:
         return labels
-    shape, dtype = like.shape, labels.dtype
+    dtype = labels.dtype
     filling = {"size": list(shape), "fill_value": loss["ignored"], "dtype": dtype, "device": torch.device("cpu")}
     ignored = build.emit("aten.full.default", shape, dtype, **filling)
     return build.emit("aten.slice_scatter.default", shape, dtype, self=ignored, src=labels, **_bounds_of(shift))

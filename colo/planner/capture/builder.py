@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 
-from colo.planner.graph import Operator, Size, Value
+from colo.planner.graph import ROWS, Operator, Size, Value, rows_in
 
 
 def made_by(value: Any, *targets: str) -> Operator | None:
@@ -25,6 +26,16 @@ def before_flattening(x: Value) -> Value:
     if reshape and reshape["self"].shape[-1:] == x.shape[-1:]:
         return reshape["self"]
     return x
+
+
+def counts_tokens(size: Size) -> bool:
+    """Whether it is the ``rows * length`` of a flattened batch."""
+    return isinstance(rows_in(size), sympy.Symbol)
+
+
+def shape_by_row(value: Value) -> tuple[Size, ...]:
+    """[rows, length, ...], for a value of [rows * length, ...]."""
+    return ROWS, rows_in(value.shape[0]), *value.shape[1:]
 
 
 class Builder:
@@ -98,6 +109,8 @@ class Builder:
         operand = before_flattening(x)
         if operand.ndim <= x.ndim:
             operand = x
+        if made_by(operand, "aten.reshape") and operand.ndim == 2 and counts_tokens(operand.shape[0]):
+            operand = self.reshape(operand, shape_by_row(operand))  # the heads were joined in the same reshape
         shape = (*operand.shape[:-1], features)
         product = self.emit("colo.linear", shape, x.dtype, x=operand, weight=weight, bias=bias, transposed=transposed)
         if weight in self.widened_weights:

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from colo import compat
 from colo.errors import ColoError, place_in_own_code
 from colo.planner.capture.examples import Dynamic, ExampleInput, example_inputs, stand_ins
+from colo.planner.capture.experts import experts_as_one_operator
 from colo.planner.capture.importer import Importer
 from colo.planner.capture.purity import Purity, refuse_backward_hooks
 from colo.planner.entry import Entries
@@ -103,6 +104,7 @@ def _export(root: _ExportRoot, inventory: Entries, examples: list[ExampleInput],
     with (
         Snapshot(root.model).revisited(),
         swapped(root.model, stand_ins(root.model, inventory)),
+        experts_as_one_operator(root.model),
         _idle_autocast() if autocasts else contextlib.nullcontext(),
         _quiet(),
         compat.without_stack_traces(),

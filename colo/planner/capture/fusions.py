@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from colo.planner.capture.argmax_head import fuse_head_with_argmax
+from colo.planner.capture.argmax_head import at_all_positions, fuse_head_with_argmax
 from colo.planner.capture.builder import made_by
 from colo.planner.capture.rewriter import Rewriter, either_order, last_dim_range
 from colo.planner.graph import Operator, Size, Value
@@ -60,10 +60,9 @@ def loss_head(build: Rewriter, operator: Operator) -> Value | None:
     # The fused operator has the head's weight, so it goes where the head was.
     build.module = head.module
     build.block = head.block
+    # The labels are padded, and x is not sliced, which would have to gather a sequence that is split.
     x = head["x"]
-    if shift:
-        arguments = {**shift.arguments, "self": x}
-        x = build.emit("aten.slice.Tensor", (*logits.shape[:-1], x.shape[-1]), x.dtype, **arguments)
+    labels = at_all_positions(build, operator, shift, x.shape[:-1])
     return build.emit(
         "colo.linear_cross_entropy",
         (),
@@ -71,7 +70,7 @@ def loss_head(build: Rewriter, operator: Operator) -> Value | None:
         x=x,
         weight=head["weight"],
         bias=head["bias"],
-        labels=operator["labels"],
+        labels=labels,
         ignored=operator["ignored"],
     )
 

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from colo.planner.capture import fusions
+from colo.planner.capture import experts, fusions
 from colo.planner.capture.annotations import annotate, find_sections
 from colo.planner.capture.builder import made_by
 from colo.planner.capture.frozen_pass import interleave_frozen_pass
+from colo.planner.capture.masks import MaskReader
 from colo.planner.capture.rewriter import Rewriter, last_dim_range, rewrite
 from colo.planner.graph import Graph, Operator, Value, substitute
 from colo.planner.handlers import handler_for
@@ -21,7 +22,8 @@ def tidy(graph: Graph) -> Graph:
     annotate(graph)
     _drop_idle_widening(graph)
     _share_fixed_values(graph)
-    rewrite(graph, _lean_attention)
+    rewrite(graph, _grouped_heads)
+    rewrite(graph, MaskReader(graph))
     annotate(graph)
     return graph
 
@@ -29,6 +31,9 @@ def tidy(graph: Graph) -> Graph:
 def fuse(graph: Graph) -> Graph:
     """Make a tidy graph, in place, what a plan runs."""
     rewrite(graph, fusions.low_rank_apart)
+    if any(operator.target == "colo.experts" for operator in graph.operators):
+        rewrite(graph, experts.low_rank_experts)
+        rewrite(graph, experts.tokens_apart)
     rewrite(graph, fusions.loss_head)
     rewrite(graph, fusions.rms_norm)
     rewrite(graph, fusions.rotary)
@@ -82,23 +87,14 @@ def _share_fixed_values(graph: Graph) -> None:
     rewrite(graph, rule)
 
 
-def _lean_attention(build: Rewriter, operator: Operator) -> None:
-    """Give attention what fast kernels want: grouped heads as they are, and a flag in place of a causal mask."""
+def _grouped_heads(build: Rewriter, operator: Operator) -> None:
+    """Give attention its key-value heads as they are, which fast kernels want, and not repeated for each query's."""
     if operator.target != "colo.attention":
         return
     key = _before_repeat(operator["key"])
     value = _before_repeat(operator["value"])
     if key and value and key.shape[1] == value.shape[1]:
         operator.arguments.update(key=key, value=value)
-
-    mask = operator["mask"]
-    if not mask or operator["causal"]:
-        return
-    kind = _fixed_mask_kind(build.graph, mask)
-    if kind == "open":
-        operator.arguments.update(mask=None, causal=False)
-    elif kind == "causal" and mask.shape[-1] == operator["key"].shape[-2]:  # and not one that is broadcast
-        operator.arguments.update(mask=None, causal=True)
 
 
 def _before_repeat(heads: Value) -> Value | None:
@@ -117,25 +113,6 @@ def _before_repeat(heads: Value) -> Value | None:
     ):
         return unsqueeze["self"]
     return None
-
-
-def _fixed_mask_kind(graph: Graph, mask: Value) -> str | None:
-    """The `Graph.mask_kind` of a mask that is computed from sizes and constants alone, and None for any other.
-
-    The graph keeps the answer, and checks it again for each new size.
-    """
-    if not mask.producer or mask.varies or mask.from_batch:
-        return None
-    for operators, kind in graph.masks:
-        if operators[-1].output is mask:
-            return kind
-    operators = graph.needed_for([mask])
-    for operator in operators:
-        if any(value.kind == "buffer" for value in operator.inputs):  # the caller's loop may change it
-            return None
-    kind = graph.mask_kind(operators, graph.example)
-    graph.masks.append((operators, kind))
-    return kind
 
 
 def _slices_to_splits(graph: Graph) -> None:

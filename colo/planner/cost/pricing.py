@@ -87,7 +87,7 @@ class Pricing:
 
         ``kept`` are the values saved for backward whose memory is charged here. By default, all that are not weights.
         """
-        site = Site(op, strategies, self.mesh, self.sizes)
+        site = Site(op, strategies, self.mesh, self.sizes, product_itemsize=_HALF_BYTES if self._native_half else 4)
         handler = handler_for(op)
         is_view = handler.is_view(op)
         has_backward = not self.forward_only and any(output.requires_grad for output in op.outputs)
@@ -101,6 +101,7 @@ class Pricing:
         memory_s = 0.0 if is_view else _bytes_touched(op, nbytes) / self._bytes_per_s
         # Large products hide their reads on a GPU. A CPU first repacks the operands.
         work_s = product_s + memory_s if self._on_cpu else max(product_s, memory_s)
+        work_s += handler.extra_traffic(site) / self._bytes_per_s
         call_s = self._call_s * (1 + _CALLS_PER_WEIGHT_READ * len(weights))
         transfers = []
         for move, axis, size, backward in handler.collectives(site):

@@ -13,6 +13,7 @@ from colo.planner.graph.operators import substitute as substitute
 from colo.planner.graph.operators import values_in as values_in
 from colo.planner.graph.sizes import ROWS as ROWS
 from colo.planner.graph.sizes import Sizes as Sizes
+from colo.planner.graph.sizes import is_length as is_length
 from colo.planner.graph.sizes import rows_in as rows_in
 from colo.planner.graph.targets import as_call as as_call
 from colo.planner.graph.targets import resolve as resolve

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from colo.errors import ColoError
-from colo.planner.graph.operators import Operator, Value, substitute
+from colo.planner.graph.mask_facts import MaskFact
+from colo.planner.graph.operators import Operator, Value
 from colo.planner.graph.sizes import ROWS, Sizes
-from colo.planner.graph.targets import as_call
 
 
 class CaptureError(ColoError):
@@ -30,8 +29,7 @@ class Graph:
     updates: dict[str, Value] = field(default_factory=dict)  # the new value of each buffer that the pass changes
     constants: dict[str, Tensor] = field(default_factory=dict)  # tensors that are neither weights nor buffers
     guards: list[Any] = field(default_factory=list)  # sympy conditions: what the model's code assumed of the sizes
-    # For each attention mask that was looked at: the operators that compute it, and its `mask_kind`.
-    masks: list[tuple[list[Operator], str]] = field(default_factory=list)
+    masks: list[MaskFact] = field(default_factory=list)  # what was found of the attention masks
     example: Sizes = field(default_factory=lambda: Sizes({}))  # the sizes at which it was traced
     reads: list[tuple[str, str]] = field(default_factory=list)  # the module path and name of each attribute baked in
     filled: list[str] = field(default_factory=list)  # lists and dicts that the model changes, and the graph does not
@@ -90,44 +88,4 @@ class Graph:
             return False
         if not all(map(sizes, self.guards)):
             return False
-        # A sliding window's mask, for one, is causal only while the sequence fits in the window.
-        return all(self.mask_kind(operators, sizes) == kind for operators, kind in self.masks)
-
-    def mask_kind(self, operators: Sequence[Operator], sizes: Sizes) -> str:
-        """Whether an attention mask is "causal", "open" (it hides nothing) or "other".
-
-        ``operators`` compute the mask from sizes and constants alone, so it is found out by running them.
-        """
-        mask = self._run(operators, sizes.with_rows(2))  # [..., queries, keys]
-        if mask.dtype is torch.bool:
-            allowed = mask
-        else:
-            allowed = mask == 0
-            hidden = mask <= torch.finfo(mask.dtype).min / 2
-            if not (allowed | hidden).all():  # it is a bias too
-                return "other"
-        if allowed.all():
-            return "open"
-        is_square = mask.ndim >= 2 and mask.shape[-1] == mask.shape[-2]
-        if is_square and (allowed == torch.ones(mask.shape[-2:], dtype=torch.bool).tril()).all():
-            return "causal"
-        return "other"
-
-    def _run(self, operators: Sequence[Operator], sizes: Sizes) -> Tensor:
-        """The output of the last of these operators, whose only sources are constants."""
-        computed: dict[Value, Tensor] = {}
-
-        def concrete(argument: Any) -> Any:
-            if not isinstance(argument, Value):
-                return sizes(argument)
-            if argument.producer:
-                return computed[argument]
-            return self.constants[argument.name]
-
-        for operator in operators:
-            args, kwargs = as_call(operator.function, substitute(operator.arguments, concrete))
-            results = operator.function(*args, **kwargs)
-            if isinstance(results, Tensor):
-                results = [results]
-            computed.update(zip(operator.outputs, results, strict=True))
-        return computed[operators[-1].output]
+        return all(fact.holds_for(sizes) for fact in self.masks)

@@ -23,6 +23,11 @@ def rows_in(size: Size) -> Size | None:
     return _per_row(size)
 
 
+def is_length(size: Size) -> bool:
+    """Whether a dim of this size runs along a sequence: it varies with the inputs' lengths, and not with their rows."""
+    return not isinstance(size, int) and bool(size.free_symbols) and ROWS not in size.free_symbols
+
+
 @functools.cache
 def _per_row(size: Size) -> Size | None:
     if not size.is_polynomial(ROWS):

@@ -5,6 +5,7 @@ Start with `base`, which shows how to write one. The other modules register colo
 
 from colo.planner.handlers import (  # noqa: F401
     attention,
+    experts,
     indexing,
     norms,
     pointwise,

@@ -46,10 +46,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from colo import compat
 from colo.comm.collectives import Group
-from colo.planner.graph import Operator, Sizes, Value, rows_in, tags_of
+from colo.planner.graph import Operator, Sizes, Value, as_call, substitute, tags_of
 from colo.tensor import PARTIAL_GRAD, REPLICATED, Mesh, Shard, ShardingSpec
 from colo.tensor.moves import Move
 from colo.tensor.spec import Layout, Placement, axes_of
@@ -73,7 +74,16 @@ class Site:
     whose share is the largest.
     """
 
-    def __init__(self, op: Operator, strategies: Sequence[Strategy], mesh: Mesh, sizes: Sizes, rank: int = 0) -> None:
+    def __init__(
+        self,
+        op: Operator,
+        strategies: Sequence[Strategy],
+        mesh: Mesh,
+        sizes: Sizes,
+        rank: int = 0,
+        product_itemsize: int = 4,
+    ) -> None:
+        self.product_itemsize = product_itemsize  # the bytes of an element of a product's operands, for pricing
         self.op = op
         self.strategies = strategies
         self.mesh = mesh
@@ -152,7 +162,7 @@ def fits(value: Value, layout: Layout, mesh: Mesh, sizes: Sizes) -> bool:
         return False
     spec = ShardingSpec(mesh, layout)
     for dim in dims:
-        if rows_in(value.shape[dim]) is not None:  # a rank may be left without rows, as in a short last batch
+        if not isinstance(value.shape[dim], int):  # a short batch may leave a rank no rows, or no positions
             continue
         _, length_on_last_rank = spec.ranges(dim, sizes(value.shape[dim]), mesh.size - 1)[0]
         if not length_on_last_rank:
@@ -183,6 +193,10 @@ class OperatorHandler:
         """Memory besides the operands: what is kept for backward, and what is needed only while it runs."""
         return 0.0, 0.0
 
+    def extra_traffic(self, site: Site) -> float:
+        """The bytes that forward reads and writes in passes of its own, besides its inputs and outputs once."""
+        return 0.0
+
     def collectives(self, site: Site) -> list[tuple[Move, int, int, bool]]:
         """What the function from `localize` communicates: the kind, the axis, the bytes, and whether in backward."""
         return []
@@ -211,7 +225,37 @@ class OperatorHandler:
 _Handler = TypeVar("_Handler", bound=type[OperatorHandler])
 _registry: dict[str, OperatorHandler] = {}  # by target or by family
 _fallbacks: dict[str, OperatorHandler] = {}  # by family
-_DEFAULT = OperatorHandler()
+
+
+class _UnknownHandler(OperatorHandler):
+    """For an operator that has none. It is never split, but its arithmetic is not taken to be free."""
+
+    def flops(self, site: Site) -> float:
+        """What torch counts for it, or else what it would take if it multiplied by each of its weight matrices."""
+        op = site.op
+        positions = math.prod(site.shape(op.output)[:-1])
+        matrices = [value for value in op.inputs if value.varies and not value.from_batch and value.ndim > 1]
+        is_applied = any(value.from_batch and value.dtype.is_floating_point for value in op.inputs)
+        guess = 2.0 * positions * sum(math.prod(site.shape(value)[-2:]) for value in matrices) * is_applied
+        return _counted_flops(site) or guess
+
+
+def _counted_flops(site: Site) -> float:
+    def concrete(argument: Any) -> Any:
+        if isinstance(argument, Value):
+            return torch.empty(site.shape(argument), dtype=argument.dtype, device="meta")
+        return torch.device("meta") if isinstance(argument, torch.device) else site.sizes(argument)
+
+    args, kwargs = as_call(site.op.function, substitute(site.op.arguments, concrete))
+    try:
+        with FlopCounterMode(display=False) as counter:
+            site.op.function(*args, **kwargs)
+    except Exception:  # it cannot run without data, for whatever reason
+        return 0.0
+    return counter.get_total_flops()
+
+
+_DEFAULT = _UnknownHandler()
 
 
 def register_handler(*operators: Any) -> Callable[[_Handler], _Handler]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
+
 from colo.planner.graph import Operator, Value
 from colo.planner.handlers.base import OperatorHandler, Strategy, aten, register_handler
 from colo.planner.handlers.labels import all_but, broadcast, by_label
+from colo.tensor import PARTIAL_SUM, Shard
 
 
 @register_handler(*aten("index index_select gather"))
@@ -54,3 +57,21 @@ def _index_strategies(op: Operator) -> Iterator[Strategy]:
     before, picked, after = output[:first], output[first:end_of_picked], output[end_of_picked:]
     source = [*before, *[None] * len(indexed), *after]
     yield from by_label(op, [source, *(broadcast(index, picked) for index in indices)], [output])
+
+
+@register_handler(*aten("scatter scatter_add"))
+class ScatterHandler(OperatorHandler):
+    """The dims that are not indexed can be split. So can the indices of a sum, whose ranks each add their own terms."""
+
+    def strategies(self, op: Operator) -> Iterator[Strategy]:
+        x, index, *source = op.inputs
+        if x.ndim == 0 or any(value.shape != index.shape for value in source):
+            return
+        indexed = op["dim"] % x.ndim
+        labels = all_but(x, indexed, *(dim for dim in range(x.ndim) if x.shape[dim] != index.shape[dim]))
+        yield from by_label(op, [labels] * len(op.inputs), [labels])
+        if op.family == "aten.scatter_add" and x.dtype is not torch.bool and index.shape[indexed] != 1:
+            yield Strategy("split the indices", (PARTIAL_SUM, Shard(indexed), Shard(indexed)), PARTIAL_SUM)
+
+    def saved(self, op: Operator) -> list[Value]:
+        return [op["index"]]

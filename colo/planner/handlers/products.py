@@ -196,7 +196,11 @@ def _is_transposed(convolution: Operator) -> bool:
 
 @register_fallback("aten._grouped_mm", "transformers.grouped_mm_fallback")
 class GroupedProductHandler(OperatorHandler):
-    """The products of a layer's experts. They are not split, but they run in 16 bits as other products do."""
+    """The products of experts that did not become one operator. They are not split, but they run in 16 bits."""
+
+    def flops(self, site: Site) -> float:
+        rows, weight = site.op.inputs[:2]
+        return 2.0 * site.numel(rows) * site.shape(weight)[-1]
 
     def precision(self, op: Operator) -> str:
         return "bf16"

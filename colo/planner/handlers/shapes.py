@@ -185,6 +185,8 @@ class SomeDimsHandler(OperatorHandler):
         elif x.ndim == op.output.ndim:
             first_touched = x.ndim - _trailing_dims_touched(op)
             changed = [dim for dim in range(x.ndim) if dim >= first_touched or x.shape[dim] != op.output.shape[dim]]
+            if op.family == "aten.repeat_interleave":  # a dim that counts rows is still cut between the same rows
+                changed = [dim for dim in changed if rows_in(x.shape[dim]) is None]
             labels = all_but(x, *changed)
             yield from by_label(op, [labels], [labels])
 

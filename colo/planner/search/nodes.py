@@ -73,13 +73,15 @@ class Node:
             orders.append(sorted(range(len(candidates)), key=keys.__getitem__))
         return next(self._possible(orders))
 
-    def restrict(self, axis: int, allowed: Callable[[Any], bool]) -> None:
-        """Keep only the candidates that ``allowed`` accepts, unless that would leave no possible choice."""
+    def restrict(self, axis: int, allowed: Callable[[Any], bool]) -> bool:
+        """Keep only the candidates that ``allowed`` accepts. False, and no change, if that leaves no choice."""
         before = self.candidates[axis]
         self._set_candidates(axis, list(filter(allowed, before)))
         indices = [range(len(candidates)) for candidates in self.candidates]
         if next(self._possible(indices), None) is None:
             self._set_candidates(axis, before)
+            return False
+        return True
 
     def output(self, choice: Choice, index: int) -> Layout:
         """The layout in which readers find the node's result."""
@@ -126,7 +128,7 @@ class OperatorNode(Node):
         return self.option(choice).outputs[index]
 
     def data_parallel_fit(self, strategy: Strategy) -> DataParallelFit:
-        split_sizes = self._split_sizes(strategy)
+        split_sizes = self.split_sizes(strategy)
         if split_sizes:
             if all(rows_in(size) is not None for size in split_sizes):
                 return DataParallelFit.SPLITS_ROWS
@@ -139,7 +141,7 @@ class OperatorNode(Node):
         # What is made from weights alone gets a part of its gradient from each rank's rows.
         return DataParallelFit.LOCAL if strategy.output is PARTIAL_GRAD else DataParallelFit.MODEL_PARALLEL
 
-    def _split_sizes(self, strategy: Strategy) -> list[Any]:
+    def split_sizes(self, strategy: Strategy) -> list[Any]:
         """The symbolic size of each dim that the strategy splits, over all inputs and outputs."""
         outputs = strategy.output
         if not isinstance(outputs, list):

@@ -19,7 +19,7 @@ from colo.planner.layouts import WeightLayout
 from colo.planner.program import Program
 from colo.planner.search.accounts import Accounts
 from colo.planner.search.prediction import predict
-from colo.planner.search.restrictions import pin_strategies, require_tensor_parallel
+from colo.planner.search.restrictions import pin_strategies, require_roles
 from colo.planner.search.search import Search, Solution, data_parallel
 from colo.planner.search.space import Space
 from colo.planner.search.stages import balance, stages_from
@@ -40,7 +40,7 @@ class Request:
     budget_bytes: float = math.inf  # of one device
     time_limit_s: float = TIME_LIMIT_S
     replicas: bool = False  # each rank runs the whole graph on its own rows; needs all `layouts`
-    tensor_parallel: bool = False  # split the weight matrices over the last axis, and the batch over the others
+    roles: Sequence[str] | None = None  # of the mesh's axes; see `restrictions`
     exact_frozen: bool = True  # whether frozen weights keep all 32 bits, where products need only 16
     cuts: Sequence[str] | None = None  # the module that starts each stage after the first
     recomputed: Callable[[str], bool] | None = None  # whether the block of this name is recomputed
@@ -113,8 +113,8 @@ def _space_for(graph: Graph, request: Request, micro_batches: int) -> Space:
         graph, segments, request.entries, operator_pricing, weight_pricing, request.layouts, request.exact_frozen
     )
     pin_strategies(space, request.strategies)
-    if request.tensor_parallel:
-        require_tensor_parallel(space, request.entries)
+    if request.roles:
+        require_roles(space, request.entries, request.roles)
     return space
 
 
