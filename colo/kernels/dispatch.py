@@ -44,7 +44,7 @@ class Dispatch:
         slots = chosen.flatten()
         is_all_here = members == 1 and most == places.total
         if not is_all_here:
-            slots = _slot_of_each_expert(places, chosen.device)[slots]
+            slots = _slot_of_each_expert(places).to(chosen.device, non_blocking=True)[slots]
         sorted_slots, order = slots.sort(stable=True)
         ends = torch.searchsorted(sorted_slots, torch.arange(members * most + 1, device=chosen.device))
         sent = ends.diff().view(members, most)
@@ -133,12 +133,12 @@ class _Linear(torch.autograd.Function):
 
 
 @functools.cache
-def _slot_of_each_expert(places: ExpertPlaces, device: torch.device) -> Tensor:
+def _slot_of_each_expert(places: ExpertPlaces) -> Tensor:
     slots = [len(places.held) * places.most] * places.total
     for member, held in enumerate(places.held):
         for place, expert in enumerate(held):
             slots[expert] = member * places.most + place
-    return torch.tensor(slots).to(device, non_blocking=True)
+    return torch.tensor(slots)
 
 
 def _inverse(order: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from colo.comm import pool
 from colo.comm.collectives import Group
 from colo.kernels import hints
 from colo.kernels.dispatch import Dispatch, ExpertPlaces
-from colo.kernels.heads import has_flash
 from colo.kernels.products import autocast_dtype
 
 _ALIGNMENT = 8  # the grouped kernel wants each row of a bf16 matrix to start on 16 bytes
@@ -114,7 +113,12 @@ def experts(
 
 def _suits_grouped_kernel(matrix: Tensor, dtype: torch.dtype) -> bool:
     is_aligned = matrix.shape[1] % _ALIGNMENT == 0 and matrix.shape[2] % _ALIGNMENT == 0
-    return matrix.is_cuda and dtype is torch.bfloat16 and is_aligned and has_flash()  # both came with Ampere
+    return matrix.is_cuda and dtype is torch.bfloat16 and is_aligned and _has_grouped_kernel()
+
+
+def _has_grouped_kernel() -> bool:
+    """Hopper and Blackwell do. On other GPUs torch loops over the experts, and waits for the offsets in each call."""
+    return torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 class _GroupedLinear(torch.autograd.Function):

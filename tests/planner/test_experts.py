@@ -11,6 +11,7 @@ from colo.parallel import Manual
 from colo.reparam import LoRA
 from tests.grids import exhaustive, pairs
 from tests.harness import run_on_ranks
+from tests.parallel.test_compile import counted
 from tests.parity import assert_matches, close, plan_of, start
 from tests.planner import forcing
 from tests.reference import VOCABULARY, make_batch, make_model
@@ -229,3 +230,17 @@ def test_experts_that_keep_their_own_code_are_priced_and_listed_once(monkeypatch
     pricing = colo.planner.Pricing(colo.Mesh((2,)), unsplit.pricing.cluster, unsplit.program.graph.example)
     flops = 2 * (8 * 9 * 2) * 32 * 48
     assert pricing.strategy(product, unsplit.program.strategies[product]).forward_s > flops / pricing.flops_per_s
+
+
+def _compiled(name, settings):
+    with counted() as counter:
+        model = mixture("mixtral") if name == "mixtral" else make_model(name)
+        assert_matches(model, batches(), mesh="2", compile=True, **settings)
+    return counter.calls
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [("mixtral", {"parallel": "ep"}), exhaustive("llama", {"parallel": "cp", "recompute": True})]
+)
+def test_the_rest_of_a_block_compiles(name, settings):
+    assert min(run_on_ranks(2, _compiled, name, settings)) >= 4

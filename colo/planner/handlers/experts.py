@@ -20,6 +20,7 @@ _MATRICES = ("up", "down", "up_first", "up_second", "down_first", "down_second")
 _OF_EXPERTS = (*_MATRICES, "up_bias", "down_bias")
 # The passes over a row's operands besides those of the products: to sort, to activate and to add up.
 _PASSES_OVER_ROWS = 4
+_UNEVEN_LOAD = 0.5  # the standard deviation of an expert's tokens over their mean. It is an estimate
 
 
 def exchanges_tokens(strategy: Strategy) -> bool:
@@ -37,7 +38,7 @@ class ExpertsHandler(OperatorHandler):
         split experts               PARTIAL_GRAD   Shard(0)             PARTIAL_SUM
         split experts and dim d     Shard(d)       Shard(0)             Shard(d)
 
-    Prices take the tokens to choose all experts equally often.
+    A rank with only some of the experts is priced for more than its share of the tokens, as routers have favourites.
     """
 
     def strategies(self, op: Operator) -> Iterator[Strategy]:
@@ -116,10 +117,14 @@ def _exchanging_axes(site: Site) -> tuple[int, ...]:
 
 
 def _rows(site: Site) -> int:
-    """How many pairs of a token and an expert this rank computes."""
+    """How many pairs of a token and an expert the busiest rank computes."""
     op = site.op
     senders = math.prod(site.mesh.shape[axis] for axis in _exchanging_axes(site))
-    return math.ceil(site.numel(op["chosen"]) * senders * site.shape(op["up"])[0] / op["up"].shape[0])
+    held, total = site.shape(op["up"])[0], op["up"].shape[0]
+    # The largest of n sums lies about sqrt(2 ln n) of their standard deviations above their mean.
+    holders = total / held
+    excess = _UNEVEN_LOAD * math.sqrt((1 - 1 / holders) / held * 2 * math.log(holders))
+    return math.ceil(site.numel(op["chosen"]) * senders / holders * (1 + excess))
 
 
 def _widths(site: Site) -> tuple[int, int]:
