@@ -286,6 +286,11 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Before or after its forward, its own or those of all modules."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or global_module_hooks())
+
+
 def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 

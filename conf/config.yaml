@@ -19,7 +19,8 @@ defaults:
   - override hydra/job_logging: none
 
 mode: train     # train, eval, plan, check or data
-mesh: 1x1       # N, AxB or AxBxC; the number of ranks is the product
+mesh: 1x1       # N, AxB or AxBxC, whose product is the number of ranks; or auto
+devices: null   # how many ranks mesh=auto lays out; null is those at hand
 device: auto    # auto, cpu or cuda
 seed: 0
 resume: null    # another run's folder
@@ -33,7 +34,7 @@ train:
   _target_: colo.job.TrainSettings
   micro_batches: null  # per data rank; null chooses
   clip_norm: 1.0       # null turns clipping off
-  recompute: false
+  recompute: false     # true, selective (all but attention) or never; false leaves it to the planner
   compile: false
   freeze: []           # patterns of the parameters that do not train
   ema: null            # a decay, such as 0.999: an average of the weights is evaluated and exported

@@ -43,7 +43,7 @@ class Mesh:
     def parse(cls, text: str | int | Mesh) -> Mesh:
         """The mesh that is written as on the command line, such as ``2x4``."""
         if not re.fullmatch(r"\d+(x\d+)*", str(text)):
-            raise ColoError(f"mesh={text} is not a mesh. Write its sizes as N, AxB or AxBxC, such as 2x4.")
+            raise ColoError(f"mesh={text} is not a mesh. Write its sizes as N, AxB or AxBxC, such as 2x4, or auto.")
         return cls(tuple(int(size) for size in str(text).split("x")))
 
     def __str__(self) -> str:
@@ -83,3 +83,16 @@ class Mesh:
             stride = self.stride(axis)
             offsets.append([(position - here[axis]) * stride for position in range(self.shape[axis])])
         return tuple(rank + sum(combination) for combination in itertools.product(*offsets))
+
+
+@dataclass(frozen=True)
+class AutoMesh(Mesh):
+    """``mesh=auto``: all ranks on one axis, until the planner has chosen the shape.
+
+    It also chooses a pipeline and offload where there is none, unless that group is named in ``ruled_out``.
+    """
+
+    ruled_out: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        return "auto"

@@ -7,34 +7,42 @@ pipeline. `auto`, `tp` and pipelines run a `Program` instead, which needs the gr
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-import pickle
+from collections.abc import Mapping
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from colo.engine.graphs import Graphs
+from colo.engine.overrides import overrides_of
 from colo.engine.plan_requests import PlanInputs, request_for
-from colo.engine.tracing import batch_signature, graph_of
+from colo.engine.tracing import batch_signature
 from colo.errors import ColoError
-from colo.parallel import DDP, FSDP, Auto, TensorParallel, Zero
+from colo.parallel import DDP, FSDP, Auto, ExpertParallel, TensorParallel, Zero
 from colo.parallel.strategies import Parallel
 from colo.planner import Plan, plan_file
-from colo.planner.capture import rewrites
 from colo.planner.estimate import Estimate
 from colo.planner.explain import size_text
-from colo.planner.graph import CaptureError, Graph
+from colo.planner.graph import CaptureError
+from colo.planner.plan_data import Assumed, Rival
 from colo.planner.program import positions_of
-from colo.planner.search.solver import Solved, solve
+from colo.planner.search.solver import Solved, Solver
 from colo.tensor.modules import find_blocks
 
 _EAGER_STRATEGIES = {kind.name: kind for kind in (DDP, Zero, FSDP)}
 
 
-class PlanBuilder:
-    """Makes one plan. It captures the model at most once, however many strategies it prices."""
+class DoesNotFit(ColoError):
+    """No plan on the given mesh keeps to the budget."""
 
-    def __init__(self, model: nn.Module, inputs: PlanInputs) -> None:
+
+class PlanBuilder:
+    """Makes the plan for one mesh."""
+
+    def __init__(self, model: nn.Module, inputs: PlanInputs, graphs: Graphs) -> None:
         self._model = model
+        self._graphs = graphs
+        self._solver: Solver | None = None
         self._inputs = inputs
         self._setup = setup = inputs.setup
         self._saved: plan_file.Decisions | None = None
@@ -42,11 +50,12 @@ class PlanBuilder:
             stages = setup.pipeline.stages(setup.mesh.shape[0]) if setup.pipeline else 1
             self._saved = plan_file.read(path, setup.mesh, setup.stage_mesh, stages, inputs.inventory.weights)
 
-    def build(self, predict: bool) -> Plan:
+    def build(self, predict: bool, prices: bool = False) -> Plan:
+        """With ``prices`` it has an estimate even if it needs no graph. To ``predict`` is to compare it too."""
         setup = self._setup
         parallel = self._strategy()
         runs_a_program = isinstance(parallel, Auto) or setup.pipeline is not None
-        needs_prices = predict or setup.parallel.memory_gb is not None
+        needs_prices = predict or prices or setup.parallel.memory_gb is not None
         if not runs_a_program and not needs_prices:
             return self._eager_plan(parallel)
         if self._inputs.batch is None:
@@ -55,7 +64,7 @@ class PlanBuilder:
             )
 
         try:
-            solved = self._solve(parallel, self._saved)
+            solved = self._solve(self._inputs.with_setup(parallel=parallel), self._saved)
             changed = solved.program.graph.filled
             # Where there is nothing to fall back to, `plan_for` warns of this instead.
             if changed and parallel.name == "auto" and not setup.pipeline and not self._saved:
@@ -68,7 +77,7 @@ class PlanBuilder:
             self._require_fit(parallel, solved.estimate)
         plan = self._program_plan(parallel, solved) if runs_a_program else self._eager_plan(parallel, solved)
         if predict:
-            plan.alternatives = self._alternatives_to(parallel)
+            plan.alternatives = self.alternatives()
         return plan
 
     def _strategy(self) -> Parallel:
@@ -79,20 +88,13 @@ class PlanBuilder:
         dataclasses.replace(self._setup, parallel=parallel)  # refuses what the saved strategy cannot be combined with
         return parallel
 
-    @functools.cached_property
-    def _graph(self) -> Graph:
-        """What the model's own forward computes. Eager plans are priced on it."""
-        inputs = self._inputs
-        return graph_of(self._model, inputs.inventory, self._setup, inputs.batch, with_metrics=not inputs.trains)
-
-    @functools.cached_property
-    def _fused_graph(self) -> Graph:
-        """What a program runs. Fusing changes a graph in place, so it gets a copy."""
-        return rewrites.fuse(pickle.loads(pickle.dumps(self._graph)))
-
-    def _solve(self, parallel: Parallel, saved: plan_file.Decisions | None) -> Solved:
-        graph = self._fused_graph if isinstance(parallel, Auto) or self._setup.pipeline else self._graph
-        return solve(graph, request_for(self._inputs, parallel, saved, graph.example))
+    def _solve(self, inputs: PlanInputs, saved: plan_file.Decisions | None = None) -> Solved:
+        problems = self._graphs.problems_for(inputs)
+        parallel = inputs.setup.parallel
+        solver = Solver(problems)
+        if isinstance(parallel, Auto) and not saved:  # `auto` starts from what `tp` and its kin would get
+            solver = self._solver = self._solver or solver
+        return solver.solve(request_for(inputs, parallel, saved, problems.graph.example))
 
     def _require_fit(self, parallel: Parallel, smallest: Estimate) -> None:
         """The solver gives a plan over the budget only if none fits, and then it gives the smallest."""
@@ -103,23 +105,45 @@ class PlanBuilder:
         least_gb = smallest.memory_bytes / 2**30
         unit = 10.0 ** (math.floor(math.log10(least_gb)) - 2)
         suggested_gb = math.ceil(least_gb * 1.0001 / unit) * unit
-        raise ColoError(
+        raise DoesNotFit(
             f"No parallel={parallel.name} plan on mesh={self._setup.mesh} fits in {size_text(budget)} a device. "
             f"The least that would fit is parallel.memory_gb={suggested_gb:g}. "
             "Raise it, or use more ranks, shorter rows, precision=bf16, reparam=lora or offload."
         )
 
-    def _alternatives_to(self, parallel: Parallel) -> dict[str, Estimate | str]:
-        """The estimates of the usual strategies, or why one has none."""
-        alternatives: dict[str, Estimate | str] = {}
-        for other in (DDP(), Zero(), TensorParallel()):
-            if other.name == parallel.name:
+    def alternatives(self) -> dict[str, Rival | str]:
+        """The usual strategies, each with its own best recomputation and micro-batches, or why one has no price."""
+        setup = self._setup
+        budget: dict[str, Any] = {"memory_gb": self._inputs.budget_bytes / 2**30}
+        others: list[Parallel] = [DDP(**budget), Zero(**budget), TensorParallel(**budget)]
+        graph = self._graphs.problems_for(self._inputs).graph
+        if any(op.target == "colo.experts" for op in graph.operators) and setup.stage_mesh.shape[-1] > 1:
+            others.append(ExpertParallel(**budget))
+
+        alternatives: dict[str, Rival | str] = {}
+        for other in others:
+            if other.name == setup.parallel.name:
                 continue
-            if isinstance(other, TensorParallel) and self._setup.stage_mesh.shape[-1] == 1:
+            if isinstance(other, TensorParallel) and setup.stage_mesh.shape[-1] == 1:
                 alternatives[other.name] = "the last axis has one rank"
-            else:
-                alternatives[other.name] = self._solve(other, saved=None).estimate
+                continue
+            try:
+                alternatives[other.name] = self._at_its_best(other)
+            except ColoError as refusal:
+                alternatives[other.name] = str(refusal).partition(". ")[0]
         return alternatives
+
+    def _at_its_best(self, parallel: Parallel) -> Rival:
+        settings = [self._setup.recompute]
+        if not isinstance(parallel, Auto):  # it recomputes all blocks or none
+            settings = [self._setup.recomputes] if self._setup.recompute else [False, True]
+        rivals = []
+        for recompute in settings:
+            inputs = self._inputs.with_setup(parallel=parallel, recompute=recompute)
+            solved = self._solve(inputs)
+            overrides = overrides_of(inputs.setup, solved.timetable.micro_batches)
+            rivals.append(Rival(overrides, solved.estimate.step_s, solved.estimate.memory_bytes))
+        return min(rivals, key=lambda rival: (max(rival.memory_bytes, self._inputs.budget_bytes), rival.step_s))
 
     def _without_graph(self, parallel: Parallel, reason: CaptureError) -> Plan:
         """An eager plan that says why it has no graph, or a refusal if the settings cannot do without one."""
@@ -140,6 +164,8 @@ class PlanBuilder:
             return f"pipeline={self._setup.pipeline.name}"
         if self._saved and isinstance(parallel, Auto):
             return "parallel.plan"
+        if self._setup.recompute == "selective":
+            return "train.recompute=selective"
         if parallel.roles(self._setup.stage_mesh):
             return f"parallel={parallel.name}"
         return None
@@ -161,13 +187,17 @@ class PlanBuilder:
         """A plan without a program. ``solved`` gives it an estimate, and the micro-batches that meet the budget."""
         setup = self._setup
         inputs = self._inputs
+        micro_batches = self._micro_batches(solved)
         return Plan(
             mesh=setup.mesh,
             stage_mesh=setup.stage_mesh,
             parallel=parallel.name,
             entries=inputs.inventory.weights,
             layouts=inputs.layouts_under(parallel),
-            micro_batches=self._micro_batches(solved),
+            micro_batches=micro_batches,
+            command=overrides_of(dataclasses.replace(setup, parallel=parallel), micro_batches),
+            assumed=_assumed(inputs),
+            offload=setup.offload,
             recomputed=self._recomputed_blocks(),
             cluster=inputs.cluster.name,
             peak_flops=setup.mesh.size * inputs.pricing().flops_per_s / inputs.cluster.efficiency,
@@ -186,7 +216,7 @@ class PlanBuilder:
         return 1
 
     def _recomputed_blocks(self) -> list[str]:
-        if self._setup.recompute:
+        if self._setup.recomputes:
             return list(find_blocks(self._model))
         if self._saved:
             return [name for name in find_blocks(self._model) if name in self._saved.recomputed]
@@ -201,6 +231,7 @@ class PlanBuilder:
         plan.recomputed = list(dict.fromkeys(recomputed))  # a block that is called twice has two segments
         if self._setup.pipeline:
             plan.pipeline = self._setup.pipeline.name
+            plan.schedule = self._setup.pipeline
             plan.timetable = solved.timetable
         plan.cuts = solved.cuts
         plan.positions_of = positions_of(program, len(solved.timetable.rows))
@@ -210,3 +241,9 @@ class PlanBuilder:
         plan.split_when_used = solved.split_when_used
         plan.doubt = solved.doubt
         return plan
+
+
+def _assumed(inputs: PlanInputs) -> Assumed:
+    if not isinstance(inputs.batch, Mapping) or not isinstance(ids := inputs.batch.get("input_ids"), Tensor):
+        return Assumed()
+    return Assumed(rows=len(ids), length=ids.shape[-1] if ids.ndim > 1 else None)

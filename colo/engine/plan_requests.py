@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from colo.engine.setup import Setup
@@ -17,11 +17,9 @@ from colo.planner.cost.optimizer import OptimizerNeeds
 from colo.planner.graph import Sizes
 from colo.planner.layouts import WeightLayout
 from colo.planner.plan_file import Decisions
-from colo.planner.search.solver import Request
+from colo.planner.search.problems import Request
 
-# The allocator, the libraries and the collectives' buffers need the rest of a device.
-_USABLE_SHARE = 0.9
-_MOST_MICRO_BATCH_COUNTS = 8  # that the solver tries, each twice the one before
+_MOST_MICRO_BATCH_COUNTS = 10  # that the solver tries, each twice the one before
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +33,8 @@ class PlanInputs:
     optimizer_tensors: int  # of state, for each weight
     optimizer: OptimizerNeeds
     whole_weights: bool  # whether the optimizer must see all weights at once, which `auto` then must not split
+    blocks: int  # how many the model has
+    identity: str | None = None  # of the model and the task, if captures and plans may be remembered under it
 
     @property
     def trains(self) -> bool:
@@ -44,12 +44,18 @@ class PlanInputs:
     @property
     def budget_bytes(self) -> float:
         """What one device may spend on tensors."""
-        return 2**30 * (self.setup.parallel.memory_gb or self.cluster.memory_gb * _USABLE_SHARE)
+        if self.setup.parallel.memory_gb:
+            return 2**30 * self.setup.parallel.memory_gb
+        return self.cluster.usable_bytes(self.setup.mesh.size)
 
     @property
     def exact_frozen(self) -> bool:
         """Whether frozen weights keep all 32 bits. Under a reparameterization such as LoRA they do not."""
         return not self.inventory.derived
+
+    def with_setup(self, **changes: Any) -> PlanInputs:
+        """Refuses settings that do not go together, as `Setup` does."""
+        return replace(self, setup=replace(self.setup, **changes))
 
     def pricing(self, sizes: Sizes | None = None) -> Pricing:
         """Without the sizes of a batch, it can price only weights."""
@@ -66,6 +72,8 @@ class PlanInputs:
             offloaded=offloaded,
             forward_only=not self.trains,
             optimizer=self.optimizer,
+            compiled=bool(setup.compile),
+            offload_to_disk=setup.offload is not None and setup.offload.name == "disk",
         )
 
     def layouts_under(self, parallel: Parallel) -> dict[str, WeightLayout]:
@@ -74,7 +82,13 @@ class PlanInputs:
         return {name: parallel.layout(entry, mesh) for name, entry in self.inventory.weights.items()}
 
 
-def request_for(inputs: PlanInputs, parallel: Parallel, saved: Decisions | None, sizes: Sizes) -> Request:
+def request_for(
+    inputs: PlanInputs,
+    parallel: Parallel,
+    saved: Decisions | None,
+    sizes: Sizes,
+    timetables: Sequence[Timetable] | None = None,
+) -> Request:
     """``parallel`` may differ from the setup's: it is a saved plan's strategy, or one to compare with.
 
     For `ddp`, `zero` and `fsdp` the solver has no layouts to choose, and only cuts the stages and adds up the prices.
@@ -83,7 +97,7 @@ def request_for(inputs: PlanInputs, parallel: Parallel, saved: Decisions | None,
     return Request(
         entries=inputs.inventory.weights,
         pricing=inputs.pricing(sizes),
-        timetables=_timetables(inputs, parallel, saved),
+        timetables=timetables or _timetables(inputs, parallel, saved),
         budget_bytes=inputs.budget_bytes,
         time_limit_s=setup.parallel.time_limit_s,
         replicas=not isinstance(parallel, Auto),
@@ -91,6 +105,7 @@ def request_for(inputs: PlanInputs, parallel: Parallel, saved: Decisions | None,
         exact_frozen=inputs.exact_frozen,
         cuts=_pinned_cuts(setup, saved),
         recomputed=_pinned_recomputation(setup, parallel, saved),
+        keeps_attention=saved.keeps_attention if saved and not setup.recomputes else setup.recompute == "selective",
         layouts=_pinned_layouts(inputs, parallel, saved),
         strategies=saved.strategies if saved else {},
     )
@@ -106,11 +121,11 @@ def _pinned_cuts(setup: Setup, saved: Decisions | None) -> Sequence[str] | None:
 
 def _pinned_recomputation(setup: Setup, parallel: Parallel, saved: Decisions | None) -> Callable[[str], bool] | None:
     """Whether a block of a given name is recomputed, or None if the solver decides."""
-    if setup.recompute:
+    if setup.recomputes:
         return lambda name: True
     if saved:
         return lambda name: name in saved.recomputed
-    if isinstance(parallel, Auto):
+    if isinstance(parallel, Auto) and setup.recompute != "never":
         return None
     return lambda name: False
 

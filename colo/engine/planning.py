@@ -1,18 +1,22 @@
 """Turn a `Setup` into a `Plan`, with no process group.
 
-`plan_builder` makes the decisions. This module asks `optimizer_probe` what the optimizer needs, refuses what cannot be
-trained, and adds warnings of how the run will differ from one device.
+`layout_choice` and `plan_builder` decide. This module asks `optimizer_probe` what the optimizer needs, refuses what
+cannot be trained, and adds warnings of how the run will differ from one device.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import nn
 
+from colo.comm.mesh import AutoMesh
+from colo.engine import layout_choice, plan_cache
+from colo.engine.graphs import Graphs
 from colo.engine.optimizer_probe import OptimizerProbe
-from colo.engine.plan_builder import PlanBuilder
+from colo.engine.plan_builder import DoesNotFit, PlanBuilder
 from colo.engine.plan_requests import PlanInputs
 from colo.engine.setup import Setup
 from colo.engine.trained_weights import fit_optimizer, settle_weights
@@ -34,10 +38,17 @@ def make_plan(
     With no ``optimizer``, the plan is for evaluation alone. With ``predict``, strategies that need no graph are priced
     too, and the usual ones are compared.
     """
+    return make_or_recall_plan(model, optimizer, setup, example_batch, predict, identity=None)
+
+
+def make_or_recall_plan(
+    model: nn.Module, optimizer: OptimizerFactory | None, setup: Setup, batch: Any, predict: bool, identity: str | None
+) -> Plan:
+    """As `make_plan`. An ``identity`` stands for all that the model and its objective do, and turns the cache on."""
     inventory = settle_weights(model, setup, trains=optimizer is not None)
     if optimizer is not None:
         optimizer = fit_optimizer(optimizer, model, inventory)
-    return plan_for(model, inventory, optimizer, setup, example_batch, predict)
+    return plan_for(model, inventory, optimizer, setup, batch, predict, identity)
 
 
 def plan_for(
@@ -47,9 +58,10 @@ def plan_for(
     setup: Setup,
     batch: Any,
     predict: bool = False,
+    identity: str | None = None,
 ) -> Plan:
     """As `make_plan`, once `settle_weights` and `fit_optimizer` have run."""
-    if setup.recompute and not find_blocks(model):
+    if setup.recomputes and not find_blocks(model):
         raise ColoError(
             "train.recompute works on the members of an nn.ModuleList or nn.Sequential, and this model has none."
         )
@@ -65,8 +77,14 @@ def plan_for(
         optimizer_tensors=probe.state_tensors if probe else 0,
         optimizer=probe.needs(averages=setup.ema is not None) if probe else OptimizerNeeds(),
         whole_weights=probe is not None and not probe.verdict.may_be_divided,
+        blocks=len(find_blocks(model)),
+        identity=identity,
     )
-    plan = PlanBuilder(model, inputs).build(predict)
+    graphs = Graphs(model, inputs)
+    key = None if setup.parallel.plan else plan_cache.key_of(graphs.cache_key, _settings_of(inputs), predict)
+    plan = plan_cache.remembered(key, lambda: _plan(model, inputs, graphs, predict))
+    plan.cache_key = key
+    setup = setup.as_planned(plan)
 
     if probe:
         plan.differences += probe.verdict.differences(is_divided=_shards_a_weight(plan) or bool(setup.pipeline))
@@ -80,6 +98,26 @@ def plan_for(
     if setup.offload and not predict:  # a prediction may be for another machine
         setup.offload.check(_state_bytes(plan, inputs.optimizer_tensors))
     return plan
+
+
+def _plan(model: nn.Module, inputs: PlanInputs, graphs: Graphs, predict: bool) -> Plan:
+    if isinstance(inputs.setup.mesh, AutoMesh):
+        return layout_choice.choose(model, inputs, graphs, predict)
+    try:
+        plan = PlanBuilder(model, inputs, graphs).build(predict)
+    except DoesNotFit as refusal:
+        raise ColoError(f"{refusal} {layout_choice.devices_that_would_fit(inputs, graphs)}") from None
+    # The look around takes a few seconds, which a CPU's short runs are spared.
+    if predict or inputs.cluster.device != "cpu":
+        plan.advice = layout_choice.advice_on(plan, inputs, graphs)
+    return plan
+
+
+def _settings_of(inputs: PlanInputs) -> list[Any]:
+    """All that a plan depends on besides its graph."""
+    of_the_graph = {"targets": None, "metrics": None, "reparam": None, "seed": 0}
+    setup = dataclasses.replace(inputs.setup, **of_the_graph)  # type: ignore[arg-type]
+    return [setup, inputs.cluster, inputs.optimizer_tensors, inputs.optimizer, inputs.whole_weights]
 
 
 def _shards_a_weight(plan: Plan) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -65,8 +66,9 @@ def prepare(
         optimizer = fit_optimizer(optimizer, model, inventory)
     if plan is None:
         plan = Peers().on_first(
-            lambda: plan_for(model, inventory, optimizer, setup, example_batch), keep_error_class=True
+            functools.partial(plan_for, model, inventory, optimizer, setup, example_batch), keep_error_class=True
         )
+    setup = setup.as_planned(plan)
 
     # 2. Replace each weight by this rank's shard of it, in the precision's dtype.
     values = starting_values(model, inventory, weights, setup.seed, device)

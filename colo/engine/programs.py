@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from colo.comm.collectives import Group
 from colo.comm.peers import Peers
+from colo.engine import plan_cache
 from colo.engine.setup import Setup
 from colo.engine.tracing import Assumptions, Wanted, batch_signature, trace
 from colo.errors import ColoError
@@ -27,7 +28,8 @@ from colo.planner import Plan, plan_file
 from colo.planner.capture import rewrites
 from colo.planner.graph import CaptureError
 from colo.planner.program import Program, positions_of, row_dim, rows_layout, source_layout
-from colo.planner.search.solver import Request, solve
+from colo.planner.search.problems import Request
+from colo.planner.search.solver import solve
 from colo.tensor import ShardingSpec
 
 logger = logging.getLogger(__name__)
@@ -133,13 +135,15 @@ class Programs:
             budget_bytes=plan.budget_bytes,
             roles=self._setup.parallel.roles(plan.stage_mesh),
             exact_frozen=not self._inventory.derived,
-            recomputed=(lambda _: True) if self._setup.recompute else None,
+            recomputed=(lambda _: self._setup.recomputes) if self._setup.recompute else None,
+            keeps_attention=self._setup.recompute == "selective",
             layouts=plan.layouts,
         )
         solved = Peers().on_first(lambda: solve(graph, request), keep_error_class=True)
         if solved.estimate.memory_bytes > plan.budget_bytes:
             return False
         plan.program, plan.estimate, plan.micro_batches = solved.program, solved.estimate, 1
+        plan.cache_key = None
         plan.recomputed, plan.doubt = sorted(solved.program.recomputed), "its weights were laid out for micro-batches"
         self._captured[0].program = solved.program
         return True
@@ -210,10 +214,14 @@ class Programs:
         occasion = _OCCASIONS.get(wanted, "this batch" if self._model.training else "evaluation")
         if occasion in self._uncapturable:
             return None
+
+        def find() -> tuple[Program, Any]:
+            known_as = None if wanted.is_whole else self._plan.cache_key
+            key = plan_cache.key_of(known_as, wanted, row_dims, plan_cache.traced_on(self._model, batch))
+            return plan_cache.remembered(key, lambda: self._solve(batch, shapes, row_dims, wanted))
+
         try:
-            program, outline = Peers().on_first(
-                lambda: self._solve(batch, shapes, row_dims, wanted), keep_error_class=True
-            )
+            program, outline = Peers().on_first(find, keep_error_class=True)
         except CaptureError as reason:
             why = f"The model cannot be captured for {occasion}: {reason}."
             if self._plan.pipeline:
@@ -251,6 +259,7 @@ class Programs:
             replicas=plan.program.mesh != plan.stage_mesh,
             cuts=plan.cuts,
             recomputed=plan.recomputed.__contains__,
+            keeps_attention=plan.keeps_attention,
             layouts=plan.layouts,
             strategies=plan_file.strategy_names(plan),
         )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import torch
 
+from colo.comm.mesh import AutoMesh, world_size
 from colo.errors import ColoError
 from colo.optim.patterns import as_patterns
 from colo.parallel import (
@@ -25,7 +27,7 @@ from colo.parallel.strategies import OverLastAxis, Parallel
 from colo.pipeline import GPipe, Interleaved, OneFOneB, ZeroBubble
 from colo.pipeline.objective import TARGET_RULES, CountTargets, Metrics
 from colo.pipeline.schedules import PipelineSchedule
-from colo.planner import Cluster, LocalCluster
+from colo.planner import Cluster, LocalCluster, Plan
 from colo.precision import BF16, FP16, FP32, BF16Master, Precision
 from colo.reparam import LoRA, Reparameterization, SpectralNorm, WeightNorm
 from colo.tensor import Mesh
@@ -47,7 +49,8 @@ class Setup:
     ``targets`` says how many targets the model's mean loss counts in each row: ``"rows"`` (one each), ``"labels"``,
     ``"next_token"`` (labels but the first), or a function of the batch. ``metrics(output, batch)`` gives sums for
     evaluation to add up. ``batch_dims`` declares the batch dimension of values where it is not clear. ``freeze`` has
-    patterns for the weights that do not train, and ``ema`` is the decay of an average of those that do.
+    patterns for the weights that do not train, and ``ema`` is the decay of an average of those that do. With
+    ``mesh="auto"`` the planner lays out so many ``devices``.
     """
 
     mesh: Mesh = field(default_factory=lambda: Mesh((1,)))
@@ -59,7 +62,7 @@ class Setup:
     cluster: Cluster | LocalCluster | None = None
     micro_batches: int | None = None
     clip_norm: float | None = None
-    recompute: bool = False
+    recompute: bool | Literal["selective", "never"] = False
     compile: bool = False
     device: str = "auto"
     seed: int = 0
@@ -68,10 +71,11 @@ class Setup:
     batch_dims: Mapping[str, int | None] | None = None
     freeze: Sequence[str] | str | None = ()
     ema: float | None = None
+    devices: int | None = None
 
     def __post_init__(self) -> None:
         # The class is frozen, so text is replaced by what it names through `object`.
-        object.__setattr__(self, "mesh", Mesh.parse(self.mesh))
+        object.__setattr__(self, "mesh", self._parsed_mesh())
         for group, kinds in _BY_NAME.items():
             name = getattr(self, group)
             if not isinstance(name, str):
@@ -83,13 +87,26 @@ class Setup:
         object.__setattr__(self, "freeze", freeze)
 
         self._check_values()
+        if isinstance(self.parallel, FSDP):
+            self._check_fsdp()
+        if isinstance(self.mesh, AutoMesh):
+            return  # the rest is checked for each mesh that is tried
         if self.pipeline:
             self._check_pipeline(self.pipeline)
         self.parallel.roles(self.stage_mesh)  # refuses roles that do not fit the mesh
         if isinstance(self.parallel, OverLastAxis):
             self._check_last_axis()
-        if isinstance(self.parallel, FSDP):
-            self._check_fsdp()
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether every block is to be recomputed, whole or in part."""
+        return self.recompute in (True, "selective")
+
+    def as_planned(self, plan: Plan) -> Setup:
+        """With what the planner has chosen under ``mesh=auto``."""
+        if not isinstance(self.mesh, AutoMesh):
+            return self
+        return replace(self, mesh=plan.mesh, pipeline=plan.schedule, offload=self.offload or plan.offload)
 
     @property
     def device_type(self) -> str:
@@ -103,7 +120,36 @@ class Setup:
         """The axes that `parallel` gets: all but the first under a pipeline."""
         return Mesh(self.mesh.shape[1:] or (1,)) if self.pipeline else self.mesh
 
+    def _parsed_mesh(self) -> Mesh:
+        if self.devices is not None and not self.devices >= 1:
+            raise ColoError(f"devices={self.devices} must be 1 or more.")
+        if str(self.mesh).lower() == "auto":
+            if not isinstance(self.mesh, AutoMesh):
+                return AutoMesh((self.devices or self._devices_at_hand(),))
+            return replace(self.mesh, shape=(self.devices or self.mesh.size,))
+        mesh = Mesh.parse(self.mesh)
+        if self.devices not in (None, mesh.size):
+            raise ColoError(f"devices={self.devices}, but mesh={mesh} has {mesh.size}. Add mesh=auto to lay those out.")
+        return mesh
+
+    def _devices_at_hand(self) -> int:
+        if torch.distributed.is_initialized():
+            return world_size()
+        if "WORLD_SIZE" in os.environ:  # torchrun's
+            return int(os.environ["WORLD_SIZE"])
+        gpus = torch.cuda.device_count() if self.device != "cpu" else 0
+        if gpus:
+            return gpus * int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+        return int(os.environ.get("SLURM_NTASKS", 1))
+
     def _check_values(self) -> None:
+        if self.recompute not in (True, False, "selective", "never"):
+            raise ColoError(f"train.recompute={self.recompute} is not known. Use false, true, selective or never.")
+        if self.recompute == "selective" and not isinstance(self.parallel, Auto) and not self.pipeline:
+            raise ColoError(
+                f"train.recompute=selective needs the model's graph, which parallel={self.parallel.name} does not run. "
+                "Use parallel=auto, or train.recompute=true."
+            )
         if self.device not in ("auto", "cpu", "cuda"):
             raise ColoError(f"device={self.device} is not known. Use auto, cpu or cuda.")
         if self.micro_batches is not None and not self.micro_batches >= 1:

@@ -7,6 +7,7 @@ reads the data, finds the checkpoints and makes the plan. The result, a `Ready`,
 import copy
 import dataclasses
 import logging
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,11 @@ from colo.checkpoint.resume import RunIdentity, find_evaluated, find_resumable
 from colo.data import Corpus, Data
 from colo.data.dataset import DatasetCorpus
 from colo.data.tokenizer import Chars
-from colo.engine import Engine, make_plan, prepare
+from colo.engine import Engine, prepare
+from colo.engine.planning import make_or_recall_plan
 from colo.engine.setup import Setup
 from colo.errors import ColoError
+from colo.job import out_of_memory
 from colo.job.callbacks import require_events
 from colo.job.leaks import refuse_leaks
 from colo.job.settings import TrainSettings
@@ -82,6 +85,9 @@ class Job:
         setup = dataclasses.replace(self.setup, metrics=self.task.metrics_for(corpus))
         if isinstance(corpus, DatasetCorpus):
             setup = dataclasses.replace(setup, batch_dims=corpus.batch_dims)
+        return self.with_setup(setup)
+
+    def with_setup(self, setup: Setup) -> "Job":
         job = copy.copy(self)
         object.__setattr__(job, "setup", setup)
         return job
@@ -126,6 +132,7 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
 
     Under torchrun one rank calls this for the others, with `with_plan=False`.
     """
+    job = job.with_setup(out_of_memory.tightened(job.setup, job.run_dir, job.config))
     corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
     job = job.fitted_to(corpus)
     _require_data_to_suit(job, corpus)
@@ -138,7 +145,8 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
         checkpoints = find_evaluated(job.run_dir, job.resume, identity)
     plan = None
     if with_plan:
-        plan = make_plan(built.module, job.optimizer, job.setup, corpus.example_batch(job.train.batch_size))
+        plan = _plan(job, built, corpus, corpus.example_batch(job.train.batch_size), predict=False)
+        job = job.with_setup(job.setup.as_planned(plan))
     return Ready(job, corpus, plan, identity, checkpoints)
 
 
@@ -151,7 +159,7 @@ def show_plan(job: Job) -> dict[str, Any]:
         corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
         job = job.fitted_to(corpus)
         batch = corpus.example_batch(job.train.batch_size)
-    plan = make_plan(_build_model(job, corpus).module, job.optim, job.setup, batch, predict=True)
+    plan = _plan(job, _build_model(job, corpus), corpus, batch, predict=True)
     job.run_dir.mkdir(parents=True, exist_ok=True)
     plan.save(job.run_dir / "plan.json")
     print(f"{plan.explain()}\n\nSaved as {job.run_dir / 'plan.json'}", flush=True)
@@ -161,6 +169,41 @@ def show_plan(job: Job) -> dict[str, Any]:
 def show_data(job: Job) -> dict[str, Any]:
     """`mode=data`: prints a few encoded rows, and the counts and lengths of all, which it returns. Builds no model."""
     return show_corpus(load_corpus(job.data, job.task, job.model, job.setup.seed))
+
+
+def _plan(job: Job, built: BuiltModel, corpus: Corpus | None, batch: Any, predict: bool) -> Plan:
+    """With the figures of the run that it is for."""
+    plan = make_or_recall_plan(built.module, job.optimizer, job.setup, batch, predict, _identity(job, built, corpus))
+    assumed = plan.assumed
+    assumed.rows = job.train.batch_size
+    if job.train.epochs is None:
+        assumed.steps = job.train.steps
+    elif corpus is not None and corpus.has_epochs:
+        assumed.steps = math.ceil(job.train.epochs * corpus.train_rows / job.train.batch_size)
+    if assumed.length:
+        assumed.step_flops = assumed.rows * assumed.length * built._step_flops_per_token(assumed.length)
+    return plan
+
+
+def _identity(job: Job, built: BuiltModel, corpus: Corpus | None) -> str | None:
+    """What decides the model's graph. None if the job runs code of the user's, which may have changed or be patched."""
+    config = job.config
+    if not config or not hasattr(built.module, "config") or _runs_users_code(config):
+        return None
+    sections = {name: config.get(name) for name in ("model", "task", "data", "reparam")}
+    return repr((sections, built.module.config, built.fingerprint(), corpus and corpus.fingerprint()))
+
+
+def _runs_users_code(values: Any) -> bool:
+    if not isinstance(values, dict):
+        return False
+    is_foreign = not str(values.get("_target_", "colo.")).startswith(("colo.", "torch."))
+    # A teacher is a second model, whose files the config only names.
+    return (
+        is_foreign
+        or any(values.get(key) for key in ("trust_remote_code", "teacher"))
+        or any(map(_runs_users_code, values.values()))
+    )
 
 
 def _require_data_to_suit(job: Job, corpus: Corpus) -> None:

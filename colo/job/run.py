@@ -74,7 +74,7 @@ class Run:
             **dict.fromkeys(_FIGURES_TO_COME),
             "initial_val_loss": progress.get("initial_val_loss"),
             "parameters": self.engine.parameter_count,
-            "layout": layout_names(self.job.setup),
+            "layout": layout_names(self.engine.setup),
             "differences": self.checkpoints.differences(),
             **self.best.summary(),
         }

@@ -12,7 +12,7 @@ import torch
 
 from colo.engine import StepResult
 from colo.engine.average import averaged
-from colo.job import ending
+from colo.job import ending, out_of_memory
 from colo.job.divergence import DivergenceGuard
 from colo.job.evaluation import is_evaluated, measure
 from colo.job.feeding import OwnBatch, training_batches
@@ -29,7 +29,13 @@ def train(ready: Ready) -> dict[str, Any]:
 
     Under `mode=eval` the loop has no step to take, so it only evaluates.
     """
-    run = Run(ready)
+    job = ready.job
+    try:
+        run = Run(ready)
+    except Exception as error:
+        out_of_memory.note(error, ready.plan, job.setup, job.run_dir, job.config)
+        raise
+    steps_before = run.engine.steps
     with run.stop:
         try:
             run.records.open(run.resumed, run.last_step)
@@ -38,6 +44,8 @@ def train(ready: Ready) -> dict[str, Any]:
                 _loop(run, batches)
             ending.finish(run)
         except BaseException as error:
+            if run.engine.steps == steps_before:
+                out_of_memory.note(error, run.engine.plan, job.setup, job.run_dir, job.config)
             ending.fail(run, error)
             raise
     return run.summary

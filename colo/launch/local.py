@@ -7,6 +7,7 @@ refused early and with one message.
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib.util
 import os
 import sys
@@ -19,6 +20,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from colo.job import out_of_memory
 from colo.job.job import Job, Ready, get_ready, show_data, show_plan
 from colo.launch.child import Abort
 from colo.launch.host import claim, require_devices, threads_per_rank
@@ -41,9 +43,18 @@ def launch(job: Job, timeout_s: float, on_ready: Callable[[], None], isolated: b
         if job.mode == "data":
             return _without_ranks(show_data, job, isolated)
         require_devices(job, size)
-        if size == 1 and not isolated:
-            return _run_in_this_process(job, timeout_s, on_ready)
-        return _run_in_ranks(job, timeout_s, on_ready)
+        attempt = _run_in_this_process if size == 1 and not isolated else _run_in_ranks
+        budget_before = out_of_memory.budget_gb(job.run_dir, job.config)
+        try:
+            return attempt(job, timeout_s, on_ready)
+        except Exception:
+            if out_of_memory.budget_gb(job.run_dir, job.config) == budget_before:
+                raise
+        # Outside the handler, whose traceback would keep the first attempt's tensors alive.
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        gc.collect()
+        return attempt(job, timeout_s, on_ready)
 
 
 def in_child(function: Callable[[Job], T], job: Job) -> T:

@@ -10,8 +10,8 @@ from colo.errors import ColoError
 from colo.planner.cost.pricing import BUCKET_MB
 from colo.planner.entry import Entry
 from colo.planner.layouts import WeightLayout
+from colo.planner.search.problems import TIME_LIMIT_S
 from colo.planner.search.restrictions import DATA, ROLES
-from colo.planner.search.solver import TIME_LIMIT_S
 from colo.tensor import Mesh
 
 
@@ -25,7 +25,7 @@ class Parallel:
 
     name: ClassVar[str]
 
-    memory_gb: float | None = None  # one device's budget for tensors, in GiB. By default, nine tenths of the device
+    memory_gb: float | None = None  # one device's budget for tensors, in GiB. By default, all that it has room for
     bucket_mb: float = field(default=BUCKET_MB, init=False, repr=False)
     plan: str | None = field(default=None, init=False, repr=False)
     time_limit_s: float = field(default=TIME_LIMIT_S, init=False, repr=False)

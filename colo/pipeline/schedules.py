@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -37,26 +38,40 @@ class PipelineSchedule:
             )
         return timetable
 
+    def abridged_timetable(self, ranks: int, micro_batches: int) -> Timetable | None:
+        """One that is good for a price and quick to make, or None for a number that the schedule may not take."""
+        listed = min(micro_batches, 2 * ranks)
+        if isinstance(self, GPipe):  # which holds all micro-batches at once
+            listed = micro_batches
+        elif self.stages(ranks) > ranks and micro_batches % ranks:
+            return None
+        timetable = self._timetable_if_any(ranks, listed)
+        if timetable is None or listed == micro_batches:
+            return timetable
+        return Timetable(timetable.rows, unlisted=micro_batches - listed)
+
     def default_micro_batches(self, ranks: int, rows: int) -> int:
         """Four for each rank keep the bubble under a fifth. With fewer rows, as many as there are rows."""
-        usable = self._usable_counts(ranks, most=4 * ranks)
-        return max((count for count in usable if count <= rows), default=usable[0])
+        most = min(rows, 4 * ranks)
+        by_preference = [*range(most, 0, -1), *range(most + 1, 4 * ranks + 1)]
+        return next(count for count in by_preference if self._timetable_if_any(ranks, count))
 
     def _usable_counts(self, ranks: int, most: int) -> list[int]:
         return [count for count in range(1, most + 1) if self._timetable_if_any(ranks, count)]
 
     def _timetable_if_any(self, ranks: int, micro_batches: int) -> Timetable | None:
-        """None if torch refuses this number of micro-batches, or gives an order that drops some or cannot finish."""
-        stages = self.stages(ranks)
-        try:
-            order = compat.pipeline_order(self._torch_class, ranks, stages // ranks, micro_batches)
-            timetable = Timetable.numbered(order)
-            timetable.duration([1.0] * stages, [2.0] * stages)  # raises if the ranks would wait for each other
-        except (ValueError, AssertionError):
-            return None
-        if timetable.micro_batches != micro_batches:
-            return None
-        return timetable
+        return _timetable_from_torch(self._torch_class, ranks, self.stages(ranks), micro_batches)
+
+
+@functools.lru_cache(256)
+def _timetable_from_torch(torch_class: str, ranks: int, stages: int, micro_batches: int) -> Timetable | None:
+    """None if torch refuses this number of micro-batches, or gives an order that drops some or cannot finish."""
+    try:
+        timetable = Timetable.numbered(compat.pipeline_order(torch_class, ranks, stages // ranks, micro_batches))
+        timetable.duration([1.0] * stages, [2.0] * stages)  # raises if the ranks would wait for each other
+    except (ValueError, AssertionError):
+        return None
+    return timetable if timetable.micro_batches == micro_batches else None
 
 
 Schedule = PipelineSchedule  # its released name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ FORWARD = "F"
 BACKWARD = "B"
 BACKWARD_INPUT = "I"
 BACKWARD_WEIGHT = "W"
+_KINDS = (FORWARD, BACKWARD, BACKWARD_INPUT, BACKWARD_WEIGHT)
 
 
 class Action(NamedTuple):
@@ -59,6 +60,8 @@ class Timetable:
     """
 
     rows: tuple[tuple[Action, ...], ...]
+    # Only for the planner, which compares many long timetables: so many more micro-batches pass in the steady state.
+    unlisted: int = 0
 
     @classmethod
     def numbered(cls, rows: Sequence[Sequence[tuple[str, int]]]) -> Timetable:
@@ -94,38 +97,62 @@ class Timetable:
             rows[stage % positions] += [(FORWARD, stage)] * micro_batches
         return cls.numbered(rows)
 
-    @property
+    def abridged(self) -> Timetable:
+        """One that takes as long and is quicker to play through, with only the first few micro-batches listed."""
+        listed = min(self.micro_batches - self.unlisted, 2 * len(self.rows))
+        rows = tuple(tuple(action for action in row if action.micro_batch < listed) for row in self.rows)
+        return Timetable(rows, self.micro_batches - listed)
+
+    @functools.cached_property
     def stages(self) -> int:
         return 1 + max(action.stage for row in self.rows for action in row)
 
-    @property
+    @functools.cached_property
     def micro_batches(self) -> int:
-        return 1 + max(action.micro_batch for action in self.rows[0])
+        return 1 + max(action.micro_batch for action in self.rows[0]) + self.unlisted
 
     def in_flight(self, position: int) -> dict[int, int]:
         """How many micro-batches of each stage hold their activations when most are held at this position."""
-        held: Counter[int] = Counter()
-        peak: dict[int, int] = {}
-        for action in self.rows[position]:
-            if action.kind == FORWARD:
-                held[action.stage] += 1
-            elif action.kind != BACKWARD_INPUT:  # after which the W pass still needs them
-                held[action.stage] -= 1
-            if held.total() >= sum(peak.values()):
-                peak = dict(held)
-        return peak
+        return self._in_flight[position]
 
-    def duration(self, forward_s: Sequence[float], backward_s: Sequence[float]) -> float:
-        """The time of a step, given each stage's time for one micro-batch."""
+    @functools.cached_property
+    def _in_flight(self) -> list[dict[int, int]]:
+        peaks = []
+        for row in self.rows:
+            held: Counter[int] = Counter()
+            peak: dict[int, int] = {}
+            for action in row:
+                if action.kind == FORWARD:
+                    held[action.stage] += 1
+                elif action.kind != BACKWARD_INPUT:  # after which the W pass still needs them
+                    held[action.stage] -= 1
+                if held.total() >= sum(peak.values()):
+                    peak = dict(held)
+            peaks.append(peak)
+        return peaks
 
-        def seconds(action: Action) -> float:
-            if action.kind == FORWARD:
-                return forward_s[action.stage]
-            if action.kind == BACKWARD:
-                return backward_s[action.stage]
-            return backward_s[action.stage] / 2
+    @functools.cached_property
+    def put_off(self) -> list[int]:
+        """For each stage, the most micro-batches at once that are between their I pass and their W pass."""
+        waiting, most = [0] * self.stages, [0] * self.stages
+        for row in self.rows:
+            for kind, stage, _ in row:
+                waiting[stage] += (kind == BACKWARD_INPUT) - (kind == BACKWARD_WEIGHT)
+                most[stage] = max(most[stage], waiting[stage])
+        return most
 
-        return max(ends[-1] for ends in self._end_times(seconds))
+    def duration(
+        self, forward_s: Sequence[float], backward_s: Sequence[float], weight_s: Sequence[float] | None = None
+    ) -> float:
+        """The time of a step, given each stage's for one micro-batch. A W pass is ``weight_s`` of backward, or half."""
+        weight_s = weight_s or [seconds / 2 for seconds in backward_s]
+        input_s = [whole - part for whole, part in zip(backward_s, weight_s, strict=True)]
+        seconds = {FORWARD: forward_s, BACKWARD: backward_s, BACKWARD_INPUT: input_s, BACKWARD_WEIGHT: weight_s}
+        positions = len(self.rows)
+        slowest_s = max(
+            sum(forward_s[first::positions]) + sum(backward_s[first::positions]) for first in range(positions)
+        )
+        return max(ends[-1] for ends in self._end_times(seconds)) + self.unlisted * slowest_s
 
     @functools.cached_property
     def transfers(self) -> list[list[list[Message]]]:
@@ -134,7 +161,7 @@ class Timetable:
         Let each pass take one tick, as early as it can. A message travels at the end of the tick that made it. All
         ranks thus start their transfers in one order, and none needs a later pass of its peer's.
         """
-        ticks = self._end_times(lambda _: 1)
+        ticks = self._end_times(dict.fromkeys(_KINDS, [1] * self.stages))
         stages = self.stages
         messages = []
         due: list[list[list[Message]]] = []
@@ -150,39 +177,42 @@ class Timetable:
                 due[position][passes_done].append(message)
         return due
 
-    def _end_times(self, length: Callable[[Action], float]) -> list[list[float]]:
-        """For each position, when each pass ends, if it starts as soon as its rank is free and its input is made."""
-        # When each message is made, by its fields. The planner calls this often, and plain tuples are quicker.
-        made_at: dict[tuple[bool, int, int], float] = {}
-        last_stage = self.stages - 1
+    def _end_times(self, lengths: Mapping[str, Sequence[float]]) -> list[list[float]]:
+        """For each position, when each pass ends, if it starts as soon as its rank is free and its input is made.
 
-        def input_time(action: Action) -> float | None:
-            """None while the pass that makes the input has not been timed."""
-            kind, stage, micro_batch = action
-            is_forward = kind == FORWARD
-            if kind == BACKWARD_WEIGHT or stage == (0 if is_forward else last_stage):
-                return 0.0
-            return made_at.get((is_forward, stage, micro_batch))
-
+        ``lengths`` has, for each kind of pass, each stage's.
+        """
         ends: list[list[float]] = [[] for _ in self.rows]
-        remaining = sum(map(len, self.rows))
-        while remaining:
-            remaining_before = remaining
-            # Take each position as far as it can go.
-            for row, row_ends in zip(self.rows, ends, strict=True):
-                free_at = row_ends[-1] if row_ends else 0.0
-                while len(row_ends) < len(row):
-                    action = row[len(row_ends)]
-                    ready_at = input_time(action)
-                    if ready_at is None:
-                        break
-                    free_at = max(free_at, ready_at) + length(action)
-                    row_ends.append(free_at)
-                    remaining -= 1
-                    if action.kind == FORWARD:
-                        made_at[True, action.stage + 1, action.micro_batch] = free_at
-                    elif action.kind != BACKWARD_WEIGHT:
-                        made_at[False, action.stage - 1, action.micro_batch] = free_at
-            if remaining == remaining_before:
-                raise ValueError("the timetable waits for itself")
+        for position, kind, stage, source in self._in_order:
+            own = ends[position]
+            start = own[-1] if own else 0.0
+            if source is not None:
+                start = max(start, ends[source[0]][source[1]])
+            own.append(start + lengths[kind][stage])
         return ends
+
+    @functools.cached_property
+    def _in_order(self) -> list[tuple[int, str, int, tuple[int, int] | None]]:
+        """All passes, each after those that it waits for: its position, kind and stage, and where its input is made.
+
+        That is the position of another pass, and its place in that row.
+        """
+        order = []
+        made_by: dict[Message, tuple[int, int]] = {}
+        done = [0] * len(self.rows)
+        while len(order) < sum(map(len, self.rows)):
+            before = len(order)
+            # Take each position as far as it can go.
+            for position, row in enumerate(self.rows):
+                while done[position] < len(row):
+                    action = row[done[position]]
+                    has_input = action.kind != BACKWARD_WEIGHT and 0 <= action.incoming.source < self.stages
+                    if has_input and action.incoming not in made_by:
+                        break
+                    order.append((position, action.kind, action.stage, made_by[action.incoming] if has_input else None))
+                    if action.kind != BACKWARD_WEIGHT:
+                        made_by[action.message] = position, done[position]
+                    done[position] += 1
+            if len(order) == before:
+                raise ValueError("the timetable waits for itself")
+        return order

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from colo.planner.estimate import Estimate
-from colo.planner.plan_data import PlanData, mesh_axis
+from colo.planner.plan_data import PlanData, Rival, mesh_axis
 
 _LEGEND = (
     "Layouts list one state for each mesh axis: R replicated, G replicated with a summed gradient, "
@@ -23,6 +23,9 @@ def size_text(size_bytes: float) -> str:
 
 
 def time_text(seconds: float) -> str:
+    for unit, unit_s in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:,.1f} {unit}"
     if seconds >= 1:
         return f"{seconds:,.2f} s"
     return f"{seconds * 1e3:.3g} ms"
@@ -35,7 +38,9 @@ def summary(plan: PlanData) -> str:
     if plan.micro_batches > 1:
         facts.append(f"{plan.micro_batches} micro-batches")
     if plan.recomputed:
-        facts.append(f"{len(plan.recomputed)} blocks recomputed")
+        facts.append(f"{len(plan.recomputed)} blocks recomputed{' but for attention' * plan.keeps_attention}")
+    if plan.offload:
+        facts.append(f"offload={plan.offload.name}")
     if len(fallbacks := _distinct_fallbacks(plan)) == 1:
         facts.append("1 operator without a handler")
     elif fallbacks:
@@ -49,11 +54,34 @@ def summary(plan: PlanData) -> str:
     sentences.append(f"Plan: {', '.join(facts)}.")
     if plan.doubt:
         sentences.append(f"Not proven best: {plan.doubt}.")
+    if plan.advice:
+        sentences.append(plan.advice)
     return " ".join(sentences)
 
 
+def _overview(plan: PlanData) -> str:
+    assumed = plan.assumed
+    rows = [("parameters", f"{sum(entry.numel for entry in plan.entries.values()):,}")]
+    if assumed.rows:
+        rows.append(("batch", f"{assumed.rows:,} rows" + (f" of {assumed.length:,} tokens" if assumed.length else "")))
+    if plan.tokens_per_s:
+        rows.append(
+            ("tokens a second", f"{plan.tokens_per_s:,.0f}, or {plan.tokens_per_s / plan.mesh.size:,.0f} a device")
+        )
+    if plan.mfu:
+        rows.append(("MFU", f"{plan.mfu:.0%}"))
+    if plan.estimate and assumed.steps:
+        rows.append(("the whole run", f"{time_text(assumed.steps * plan.estimate.step_s)} for {assumed.steps:,} steps"))
+    rows.append(("to repeat it", plan.command))
+    return _table(f"On {plan.mesh.size} of cluster={plan.cluster}", (), rows)
+
+
 def in_full(plan: PlanData) -> str:
-    parts = [summary(plan), _weights_table(plan), _LEGEND]
+    parts = [summary(plan), _overview(plan)]
+    if plan.runners_up:
+        others = [(time_text(each.step_s), size_text(each.memory_bytes), each.overrides) for each in plan.runners_up]
+        parts.append(_table("Runners-up", ("step", "memory", "layout"), others))
+    parts += [_weights_table(plan), _LEGEND]
     if plan.estimate:
         parts.append(_memory_table(plan, plan.estimate))
         parts.append(_communication_table(plan, plan.estimate))
@@ -159,9 +187,11 @@ def _stages_table(estimate: Estimate) -> str:
 def _comparison_table(plan: PlanData) -> str:
     rows = []
     for name, found in {f"{plan.parallel} (this plan)": plan.estimate, **plan.alternatives}.items():
-        if isinstance(found, Estimate):
+        if isinstance(found, Estimate | Rival):
             fits = plan.budget_bytes is None or found.memory_bytes <= plan.budget_bytes
             verdict = "fits" if fits else "does not fit"
+            if fits and isinstance(found, Rival):
+                verdict += "".join(f" {word}" for word in found.overrides.split() if word.startswith("train."))
             rows.append((name, time_text(found.step_s), size_text(found.memory_bytes), verdict))
         elif found:  # the reason why there is no estimate
             rows.append((name, "-", "-", found))

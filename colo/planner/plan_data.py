@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from colo.pipeline.schedules import PipelineSchedule
 from colo.pipeline.timetable import Timetable
 from colo.planner.cost.optimizer import OptimizerNeeds
 from colo.planner.cost.pricing import Pricing
@@ -13,6 +14,24 @@ from colo.planner.estimate import Estimate
 from colo.planner.layouts import WeightLayout
 from colo.planner.program import Program
 from colo.tensor import Mesh
+
+
+@dataclass
+class Assumed:
+    """The work that a plan's figures are for. Each is None where it is not known."""
+
+    rows: int | None = None
+    length: int | None = None
+    step_flops: float | None = None  # as MFU counts them
+    steps: int | None = None
+
+
+class Rival(NamedTuple):
+    """Another layout for the same work."""
+
+    overrides: str
+    step_s: float
+    memory_bytes: float
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -31,9 +50,11 @@ class PlanData:
     layouts: dict[str, WeightLayout]
     micro_batches: int
     recomputed: list[str]  # the names of blocks
+    offload: Any = None  # a `HostOffload` or a `DiskOffload`, which lie in a package above this one
 
     # The pipeline, if there is one.
     pipeline: str | None = None  # the schedule's name
+    schedule: PipelineSchedule | None = None
     timetable: Timetable | None = None
     cuts: list[str] = field(default_factory=list)  # the module that starts each stage after the first
     positions_of: dict[str, tuple[int, ...]] = field(default_factory=dict)  # see `holders`
@@ -44,10 +65,15 @@ class PlanData:
     cluster: str = ""
     peak_flops: float | None = None  # a second, of all devices together
     budget_bytes: float | None = None  # of one device
+    cache_key: str | None = None  # that its other programs are remembered under, if they may be
 
     # What the user is told.
     estimate: Estimate | None = None  # None where no graph was captured
-    alternatives: dict[str, Estimate | str] = field(default_factory=dict)  # by strategy, or why there is no estimate
+    command: str = ""  # the overrides that give this layout
+    assumed: Assumed = field(default_factory=Assumed)
+    alternatives: dict[str, Rival | str] = field(default_factory=dict)  # by strategy, or why there is no estimate
+    runners_up: list[Rival] = field(default_factory=list)  # under mesh=auto
+    advice: str | None = None  # of a faster mesh
     fallbacks: list[str] = field(default_factory=list)  # the operators that run replicated for want of a handler
     split_when_used: set[str] = field(default_factory=set)  # the weights of which no operator needs the whole
     doubt: str | None = None  # why it is not proven best
@@ -75,6 +101,20 @@ class PlanData:
         if self.program is None:
             return self.stage_mesh.size
         return self.stage_mesh.size // self.program.mesh.size
+
+    @property
+    def keeps_attention(self) -> bool:
+        return self.program is not None and self.program.keeps_attention
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        rows, length = self.assumed.rows, self.assumed.length
+        return rows * length / self.estimate.step_s if self.estimate and rows and length else None
+
+    @property
+    def mfu(self) -> float | None:
+        flops = self.assumed.step_flops
+        return flops / self.estimate.step_s / self.peak_flops if self.estimate and flops and self.peak_flops else None
 
     def holders(self, name: str) -> tuple[int, ...]:
         """The positions that hold a weight or update a buffer."""

@@ -12,7 +12,7 @@ from colo.errors import ColoError
 from colo.planner.entry import Entry
 from colo.planner.estimate import Estimate
 from colo.planner.layouts import WeightLayout
-from colo.planner.plan_data import PlanData, mesh_axis
+from colo.planner.plan_data import PlanData, Rival, mesh_axis
 from colo.tensor import PARTIAL_GRAD, PARTIAL_SUM, REPLICATED, Mesh, Shard, ShardingSpec
 from colo.tensor.spec import describe, parse_layout
 
@@ -31,21 +31,30 @@ def to_dict(plan: PlanData) -> dict[str, Any]:
         "parallel": plan.parallel,
         "pipeline": plan.pipeline,
         "cluster": plan.cluster,
+        "command": plan.command,
         "note": plan.note,
+        "advice": plan.advice,
+        "parameter_count": sum(entry.numel for entry in plan.entries.values()),
+        "batch_size": plan.assumed.rows,
+        "seq_len": plan.assumed.length,
         "proven_best": plan.program is not None and plan.parallel in SOLVED_STRATEGIES and plan.doubt is None,
         "predicted_step_s": None,
         "predicted_memory_mib": None,
         "predicted_bubble": None,
+        "predicted_tokens_per_s": plan.tokens_per_s and _round(plan.tokens_per_s),
+        "predicted_mfu": plan.mfu and _round(plan.mfu),
         "stored_sharded_fraction": _share_of_elements(plan, _sharded_in_storage(plan)),
         "compute_sharded_fraction": _share_of_elements(plan, plan.split_when_used),
         "fallbacks": plan.fallbacks,
         "micro_batches": plan.micro_batches,
         "cuts": plan.cuts,
         "recomputed": plan.recomputed,
+        "keeps_attention": plan.keeps_attention,
         "memory_mib": {},
         "communication": [],
         "stages": [],
         "alternatives": {},
+        "runners_up": [{"command": rival.overrides, **_predictions(rival)} for rival in plan.runners_up],
         "parameters": {name: _parameter(plan.entries[name], layout) for name, layout in plan.layouts.items()},
         "operators": strategy_names(plan),
     }
@@ -58,8 +67,8 @@ def to_dict(plan: PlanData) -> dict[str, Any]:
             content["predicted_bubble"] = _round(estimate.bubble)
             content["stages"] = _stages(estimate)
     for name, alternative in plan.alternatives.items():
-        if isinstance(alternative, Estimate):
-            content["alternatives"][name] = _predictions(alternative)
+        if isinstance(alternative, Rival):
+            content["alternatives"][name] = _predictions(alternative) | {"command": alternative.overrides}
     return content
 
 
@@ -116,7 +125,7 @@ def _parameter(entry: Entry, layout: WeightLayout) -> dict[str, Any]:
     }
 
 
-def _predictions(estimate: Estimate) -> dict[str, float]:
+def _predictions(estimate: Estimate | Rival) -> dict[str, float]:
     return {"predicted_step_s": _round(estimate.step_s), "predicted_memory_mib": _mib(estimate.memory_bytes)}
 
 
@@ -164,6 +173,7 @@ class Decisions:
     micro_batches: int
     cuts: list[str]
     recomputed: list[str]
+    keeps_attention: bool
     layouts: dict[str, WeightLayout]
     strategies: dict[str, list[str]]
 
@@ -184,6 +194,7 @@ def read(path: str, mesh: Mesh, stage_mesh: Mesh, stages: int, entries: Mapping[
             micro_batches=content["micro_batches"],
             cuts=content["cuts"],
             recomputed=content["recomputed"],
+            keeps_attention=bool(content.get("keeps_attention")),
             layouts=layouts,
             strategies=dict(content["operators"]),
         )

@@ -24,6 +24,11 @@ class Program:
     stages: list[int]  # each segment's pipeline stage
     recomputed: frozenset[str]  # the names of segments
 
+    @property
+    def keeps_attention(self) -> bool:
+        """Whether its recomputed blocks keep their attention's operands and result, and so do not run that again."""
+        return any(segment.is_attention for segment in self.segments)
+
 
 def whole_layout(mesh: Mesh) -> Layout:
     """The layout of a tensor that every rank has in full."""

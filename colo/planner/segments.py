@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,19 +18,29 @@ class Segment:
     is_block: bool
     operators: list[Operator] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)  # what it reads and does not make, in order of first use
+    is_attention: bool = False  # it is a block's attention, which stays while the rest of the block is recomputed
     kind: int = 0  # the index of the first segment that has the same operators on the same shapes
+
+    @property
+    def may_be_recomputed(self) -> bool:
+        return self.is_block and not self.is_attention
 
     @property
     def has_weights(self) -> bool:
         return any(value.kind == "weight" for value in self.inputs)
 
 
-def find_segments(graph: Graph, tell_apart: Callable[[Value], Hashable] = lambda _: None) -> list[Segment]:
+def find_segments(
+    graph: Graph, tell_apart: Callable[[Value], Hashable] = lambda _: None, keeps_attention: bool = False
+) -> list[Segment]:
     """The graph's segments, in order. The first has the leading operators that depend on no weight, and may be empty.
 
-    Blocks are of one kind only if ``tell_apart`` also gives the same for each of their weights.
+    Blocks are of one kind only if ``tell_apart`` also gives the same for each of their weights. Where
+    recomputation ``keeps_attention``, a block is several segments: each attention, and what lies between.
     """
     segments = _cut(graph)
+    if keeps_attention:
+        segments = [part for segment in segments for part in _around_attention(segment)]
     first_with: dict[str, int] = {}
     for number, segment in enumerate(segments):
         segment.inputs = _inputs_of(segment)
@@ -57,6 +68,15 @@ def _cut(graph: Graph) -> list[Segment]:
             block = operator.block
         segments[-1].operators.append(operator)
     return segments
+
+
+def _around_attention(segment: Segment) -> list[Segment]:
+    if not segment.is_block:
+        return [segment]
+    parts = []
+    for is_attention, operators in itertools.groupby(segment.operators, lambda op: op.target == "colo.attention"):
+        parts.append(Segment(segment.name, True, list(operators), is_attention=is_attention))
+    return parts
 
 
 def _inputs_of(segment: Segment) -> list[Value]:

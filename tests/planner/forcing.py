@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from colo.comm.collectives import Group
-from colo.engine import plan_builder
+from colo.engine import graphs as captures
 from colo.planner.search.search import Search, Solution
 
 
@@ -40,7 +40,7 @@ def at_random(seed, allowed=lambda node, choice: True):
 @contextlib.contextmanager
 def one_capture():
     """Plans for the same model share a graph, since capture takes most of a test's time."""
-    real = plan_builder.graph_of
+    real = captures.graph_of
     graphs = []
 
     def graph_of(*args, **kwargs):
@@ -48,7 +48,7 @@ def one_capture():
             graphs.append(real(*args, **kwargs))
         return graphs[0]
 
-    with mock.patch.object(plan_builder, "graph_of", graph_of):
+    with mock.patch.object(captures, "graph_of", graph_of):
         yield
 
 

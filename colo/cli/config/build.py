@@ -6,6 +6,7 @@ the class, and the other keys are its arguments.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +19,14 @@ from omegaconf import DictConfig, OmegaConf
 from colo import tasks
 from colo.cli.config.loader import REFUSAL, fingerprint, plain_errors, unresolved
 from colo.cli.config.optimizer_class import check_optimizer_class, factory_for, optimizer_class
-from colo.cli.config.overrides import escaped
+from colo.cli.config.overrides import escaped, key_of
 from colo.cli.config.schema import REQUIRED, ConfigKey, Schema, locate, missing_key
+from colo.comm.mesh import AutoMesh
 from colo.engine.setup import Setup
 from colo.errors import ColoError, users_code
 from colo.job.job import Job
 from colo.models import Custom, ModelSource
-from colo.tensor import Mesh
+from colo.parallel import Manual
 
 # Each section becomes the argument of the same name, of `Setup` or of `Job`.
 _SETUP_SECTIONS = ("parallel", "precision", "pipeline", "reparam", "offload", "cluster")
@@ -57,7 +59,9 @@ class JobRequest:
         job_arguments = {name: _component(name, sections[name]) for name in _JOB_SECTIONS}
 
         callbacks = config.get("callbacks", {})
-        setup = Setup(mesh=Mesh.parse(config["mesh"]), device=config["device"], seed=config["seed"], **setup_arguments)
+        for name in ("mesh", "devices", "device", "seed"):
+            setup_arguments[name] = config.get(name)
+        setup = _keeping_what_was_typed(Setup(**setup_arguments), self.overrides)
         return Job(
             setup=setup,
             resume=config["resume"],
@@ -89,6 +93,18 @@ class JobRequest:
         return fingerprint(saved) == fingerprint(escaped(self.config))
 
 
+def _keeping_what_was_typed(setup: Setup, overrides: list[str]) -> Setup:
+    """A default leaves a choice to the planner. Typed, it settles the choice under mesh=auto or parallel=manual."""
+    typed = {key_of(override) for override in overrides}
+    is_open = isinstance(setup.mesh, AutoMesh)
+    if "train.recompute" in typed and setup.recompute is False and (is_open or isinstance(setup.parallel, Manual)):
+        setup = dataclasses.replace(setup, recompute="never")
+    if is_open:
+        ruled_out = frozenset(typed & {"pipeline", "offload"})
+        setup = dataclasses.replace(setup, mesh=AutoMesh(setup.mesh.shape, ruled_out))
+    return setup
+
+
 def validate(composed: DictConfig) -> dict[str, Any]:
     """The config as plain, resolved values of the right types. A section that is switched off is None."""
     if REFUSAL in composed:
@@ -101,6 +117,8 @@ def validate(composed: DictConfig) -> dict[str, Any]:
     values.setdefault("tune_cpu", True)
     sections["export"] = sections["export"] or {"_target_": "colo.checkpoint.ExportSettings"}
 
+    if values.get("devices") is None:  # so the config of a job that does not use this key is as it ever was
+        values.pop("devices", None)
     callbacks = values.pop("callbacks", None)
     config = _top_level_schema().check(values)
     if callbacks:
@@ -119,6 +137,7 @@ def _top_level_schema() -> Schema:
     keys = {
         "mode": ConfigKey(job_keys["mode"].hint),
         "mesh": ConfigKey(str),
+        "devices": ConfigKey(int, default=None),
         "device": ConfigKey(setup_keys["device"].hint),
         "seed": ConfigKey(setup_keys["seed"].hint),
         "resume": ConfigKey(job_keys["resume"].hint),

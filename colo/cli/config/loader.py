@@ -171,6 +171,8 @@ def fingerprint(config: dict[str, Any]) -> str:
     Whether a job has a logger is part of it. Where the logger reports to is not.
     """
     settings = {name: value for name, value in config.items() if name not in _NOT_IN_FINGERPRINT}
+    if settings.get("devices") is None:
+        settings.pop("devices", None)
     text = json.dumps([settings, bool(config.get("logger"))], sort_keys=True, default=str)
     normalised = json.loads(text, parse_float=_int_if_whole)  # 0 and 0.0 are one value
     return hashlib.sha256(json.dumps(normalised).encode()).hexdigest()[:10]

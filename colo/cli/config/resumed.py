@@ -42,6 +42,7 @@ def inherit_config(config: DictConfig, overrides: Sequence[str]) -> None:
             _put_back(config, own, key)
         if str(config.mesh) != str(saved.get("mesh")):
             _put_back(config, own, "parallel.plan")  # a saved plan is for one mesh
+            _put_back(config, own, "devices")
         if not _layout_is_possible(config):
             for key in _LAYOUT:
                 _put_back(config, own, key)
@@ -50,7 +51,7 @@ def inherit_config(config: DictConfig, overrides: Sequence[str]) -> None:
 def _layout_is_possible(config: DictConfig) -> bool:
     try:
         parts = {name: instantiate(config[name], _convert_="all") for name in ("parallel", "pipeline", "offload")}
-        Setup(mesh=config.mesh, micro_batches=config.train.get("micro_batches"), **parts)
+        Setup(mesh=config.mesh, devices=config.get("devices"), micro_batches=config.train.get("micro_batches"), **parts)
     except (ColoError, InstantiationException, TypeError):
         return False  # if the command's own values are at fault, the schema will say how
     return True

@@ -158,7 +158,7 @@ class StageWiring:
             )
             last_uses = self._with_sources(operands) - read_later
             read_later |= last_uses
-            recomputed = segment.is_block and segment.name in self._layouts.program.recomputed
+            recomputed = segment.may_be_recomputed and segment.name in self._layouts.program.recomputed
             calls.append(SegmentCall(number, segment, operands, results, last_uses, recomputed, code_key))
         return calls[::-1]
 

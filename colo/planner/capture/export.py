@@ -20,6 +20,7 @@ from colo.planner.capture.examples import Dynamic, ExampleInput, example_inputs,
 from colo.planner.capture.experts import experts_as_one_operator
 from colo.planner.capture.importer import Importer
 from colo.planner.capture.purity import Purity, refuse_backward_hooks
+from colo.planner.capture.repeats import NotRepeatable, RepeatedBlocks
 from colo.planner.entry import Entries
 from colo.planner.graph import CaptureError, Graph, Sizes, Value
 from colo.planner.handlers import handler_for
@@ -49,9 +50,7 @@ def capture(
     for dynamic in Dynamic:
         try:
             examples = example_inputs(inputs, row_dims, dynamic)
-            root = _ExportRoot(model, forward, examples)
-            program = _export(root, inventory, examples, autocasts)
-            graph = _import(program, root, inventory, examples, autocasts)
+            graph = _trace(model, inventory, forward, examples, autocasts)
         except ColoError:
             raise
         except Exception as error:
@@ -64,6 +63,20 @@ def capture(
             if graph.bind(shapes) is not None:
                 return graph
     raise failure
+
+
+def _trace(
+    model: nn.Module, inventory: Entries, forward: Forward, examples: list[ExampleInput], autocasts: bool
+) -> Graph:
+    def trace(each_block_once: bool) -> Graph:
+        root = _ExportRoot(model, forward, examples)
+        program = _export(root, inventory, examples, autocasts, each_block_once)
+        return _import(program, root, inventory, examples, autocasts)
+
+    try:
+        return trace(each_block_once=True)
+    except NotRepeatable:
+        return trace(each_block_once=False)
 
 
 class _ExportRoot(nn.Module):
@@ -94,15 +107,19 @@ class _Findings:
 
     def __init__(self, model: nn.Module) -> None:
         self.purity = Purity(model)
+        self.repeats = RepeatedBlocks(model, self.purity.reads)
         self.output_names: list[str] = []
 
 
-def _export(root: _ExportRoot, inventory: Entries, examples: list[ExampleInput], autocasts: bool) -> ExportedProgram:
+def _export(
+    root: _ExportRoot, inventory: Entries, examples: list[ExampleInput], autocasts: bool, each_block_once: bool
+) -> ExportedProgram:
     """Trace one pass, and leave the model as it was."""
     tensors = tuple(example.tensor for example in examples)
     dynamic_dims = tuple(dict.fromkeys(example.symbols, torch.export.Dim.AUTO) for example in examples)
     with (
         Snapshot(root.model).revisited(),
+        root.findings.repeats.standing_in() if each_block_once else contextlib.nullcontext(),
         swapped(root.model, stand_ins(root.model, inventory)),
         experts_as_one_operator(root.model),
         _idle_autocast() if autocasts else contextlib.nullcontext(),
@@ -126,6 +143,11 @@ def _import(
     _refuse_weights_as_constants(root.model, constants)
 
     graph = importer.run(program.graph_module, sources, root.findings.output_names)
+    value_at = {}
+    for spec in program.graph_signature.input_specs:
+        if spec.target:
+            value_at[spec.target.removeprefix("model.")] = sources[spec.arg.name]
+    root.findings.repeats.spell_out(graph, value_at)
     graph.inputs = [sources[name] for name in input_names]
     graph.constants = {name: tensor.cpu() for name, tensor in constants.items()}
     graph.example = example_sizes

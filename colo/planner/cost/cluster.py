@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +18,22 @@ from colo.tensor import Link, Mesh
 
 _LOCAL_EFFICIENCY = 0.85  # the rates are measured with warm caches, and with no other rank beside this one
 _NETWORK_LATENCY_US = 50.0
+_USABLE_SHARE_OF_RAM = 0.9
+# What a GPU cannot spend on tensors: two fixed amounts, and then what the allocator loses between its blocks.
+_CUDA_CONTEXT_GB = 0.8
+_NCCL_GB = 1.2
+_UNFRAGMENTED_SHARE = 0.93
+_SHARES = ("efficiency", "attention_efficiency", "bandwidth_efficiency")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
     """Figures for one device and its links. Memory is in GiB, and rates count in powers of ten.
 
-    ``efficiency`` is the share of the stated rates that real kernels reach. ``overlap`` is the share of weight gathers
-    and gradient reductions that hides behind compute.
+    ``efficiency`` is the share of the stated rates that the largest products reach. Attention has its own, and so have
+    memory and links together, unless those are None. ``overlap`` is the share of weight gathers and gradient reductions
+    that hides behind compute, while there is compute to hide behind. The members of a collective that crosses hosts
+    share ``fabric_gb_per_s``, so that large groups are slower.
     """
 
     name: str
@@ -40,29 +50,59 @@ class Cluster:
     efficiency: float = 1.0
     overlap: float = 0.0
     device: str = "cuda"
+    attention_efficiency: float | None = None
+    bandwidth_efficiency: float | None = None
+    fabric_gb_per_s: float | None = None
+    host_link_gb_per_s: float = 25.0  # between a device and its host's memory, for offload
 
     def __post_init__(self) -> None:
         for key, value in dataclasses.asdict(self).items():
-            if key not in ("name", "device", "overlap") and not value > 0:
+            if key not in ("name", "device", "overlap") and value is not None and not value > 0:
                 raise ColoError(f"cluster.{key}={value} must be more than 0.")
-        if not 0 <= self.overlap < 1 or self.efficiency > 1:
+        if not 0 <= self.overlap < 1 or any((getattr(self, key) or 0) > 1 for key in _SHARES):
             raise ColoError("cluster.overlap and cluster.efficiency are shares. Use values between 0 and 1.")
 
     def profile(self, ranks: int, device_type: str) -> Cluster:
         """The figures for a run of this size. Stated figures hold for any; `LocalCluster` measures its own."""
         return self
 
+    @property
+    def bandwidth_share(self) -> float:
+        return self.bandwidth_efficiency or self.efficiency
+
+    def usable_bytes(self, ranks: int) -> float:
+        """What one of so many devices has for tensors."""
+        if self.device == "cpu":
+            return 2**30 * self.memory_gb * _USABLE_SHARE_OF_RAM
+        runtime_gb = _CUDA_CONTEXT_GB + (_NCCL_GB if ranks > 1 else 0)
+        return 2**30 * max(self.memory_gb - runtime_gb, self.memory_gb / 2) * _UNFRAGMENTED_SHARE
+
     def links(self, mesh: Mesh) -> list[Link]:
-        """One for each axis. An axis is as slow as the slowest hop along it."""
-        inside = Link(self.intra_host_latency_us * 1e-6, self.intra_host_gb_per_s * 1e9 * self.efficiency)
-        between = Link(self.inter_host_latency_us * 1e-6, self.inter_host_gb_per_s * 1e9 * self.efficiency)
-        links = []
-        for axis, size in enumerate(mesh.shape):
-            # A group along this axis lies within `span` consecutive ranks, and a host holds consecutive ranks too.
-            span = mesh.stride(axis) * size
-            stays_on_a_host = mesh.size <= self.devices_per_host or self.devices_per_host % span == 0
-            links.append(inside if stays_on_a_host else between)
-        return links
+        """One for each axis."""
+        return [self.link(mesh, (axis,)) for axis in range(mesh.ndim)]
+
+    def link(self, mesh: Mesh, axes: Sequence[int]) -> Link:
+        """That of the groups of ranks that differ only along these axes. A host holds consecutive ranks."""
+        inside_latency_s = 1e-6 * self.intra_host_latency_us
+        inside_rate = 1e9 * self.intra_host_gb_per_s * self.bandwidth_share
+        # A few of the groups, since one may straddle two hosts where another does not.
+        groups = [mesh.peers(axes, rank) for rank in (0, mesh.size // 2, mesh.size - 1)]
+        hosts = max(len({rank // self.devices_per_host for rank in group}) for group in groups)
+        if hosts == 1:
+            return Link(inside_latency_s, inside_rate)
+
+        # Each GPU has a network card. NCCL runs several rings, so a group has the cards of all its members on a host.
+        ranks = len(groups[0])
+        on_a_host = ranks / hosts
+        card_rate = 1e9 * self.inter_host_gb_per_s * self.bandwidth_share
+        seconds_a_byte = 1 / min(on_a_host * card_rate, inside_rate)
+        if self.fabric_gb_per_s:
+            seconds_a_byte += ranks / (1e9 * self.fabric_gb_per_s)
+        # An all-to-all has no ring, so all that leaves a host takes its sender's own card.
+        direct_rate = min(card_rate * (ranks - 1) / (ranks - on_a_host), inside_rate)
+        # Small messages go up and down a tree of hosts. A link's latency counts for each other member.
+        latency_s = (on_a_host - 1) * inside_latency_s + 1e-6 * self.inter_host_latency_us * (2 * math.log2(hosts) - 1)
+        return Link(latency_s / (ranks - 1), 1 / seconds_a_byte, direct_rate)
 
 
 @dataclass(frozen=True)
@@ -112,6 +152,7 @@ def _gpu_cluster(device_type: str) -> Cluster:
         inter_host_gb_per_s=min(figures["intra_host_gb_per_s"], 12.5),  # 100 Gbit/s
         inter_host_latency_us=max(figures["intra_host_latency_us"], _NETWORK_LATENCY_US),
         efficiency=_LOCAL_EFFICIENCY,
-        overlap=0.7,
+        attention_efficiency=_LOCAL_EFFICIENCY / 2,
+        overlap=0.85,
         **figures,
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,6 +22,11 @@ class Transfer(NamedTuple):
     backward: bool
 
 
+def total_seconds(transfers: Sequence[Transfer], backward: bool) -> float:
+    """Of those in one of the two passes."""
+    return math.fsum(transfer.seconds for transfer in transfers if transfer.backward == backward)
+
+
 class Footprint(NamedTuple):
     """The bytes that one pass of an operator needs."""
 
@@ -30,11 +37,22 @@ class Footprint(NamedTuple):
 
 @dataclass
 class Cost:
-    """The time that something takes, its transfers included, and those transfers."""
+    """The time that something takes, and its transfers.
+
+    On a CPU all of it is in the first three. A GPU also has two things that go on beside its own work: the host queues
+    that work, and weights and gradients travel in the background.
+    """
 
     forward_s: float = 0.0  # for each micro-batch
     backward_s: float = 0.0  # for each micro-batch
     step_s: float = 0.0  # once a step
+    deferrable_s: float = 0.0  # the part of backward that a zero-bubble schedule can put off
+    host_s: float = 0.0  # for each pass over a micro-batch
+    background_forward_s: float = 0.0
+    background_backward_s: float = 0.0
+    background_first_s: float = 0.0  # beside a step's first forward pass
+    background_last_s: float = 0.0  # beside its last backward pass
+    is_repeated: bool = True  # whether a block that is recomputed runs this forward again
     transfers: list[Transfer] = field(default_factory=list)  # for each micro-batch
     step_transfers: list[Transfer] = field(default_factory=list)  # once a step
 

@@ -62,6 +62,13 @@ class AttentionHandler(OperatorHandler):
     def saved(self, op: Operator) -> list[Value]:
         return [*op.inputs, op.output]
 
+    def extra_traffic(self, site: Site) -> float:
+        """A fused kernel writes no scores. But it reads a mask's element for each, and a CPU's dropout makes them."""
+        op = site.op
+        if not op["mask"] and not op["dropout"]:
+            return 0.0
+        return math.prod(site.shape(op["query"])[:-1]) * site.shape(op["key"])[-2] * site.product_itemsize
+
     def extra_bytes(self, site: Site, on_cpu: bool) -> tuple[float, float]:
         op = site.op
         queries = math.prod(site.shape(op["query"])[:-1])

@@ -48,6 +48,11 @@ class PointwiseHandler(OperatorHandler):
             return factors_to_save(op.inputs)
         return op.inputs
 
+    def extra_traffic(self, site: Site) -> float:
+        if site.op.family == "colo.gated_silu":  # it is several kernels, and backward runs it again
+            return 4.0 * site.numel(site.op.output) * site.product_itemsize
+        return 0.0
+
     def is_view(self, op: Operator) -> bool:
         return op.family == "aten.detach"
 
@@ -102,6 +107,9 @@ class RotaryHandler(OperatorHandler):
 
     def saved(self, op: Operator) -> list[Value]:
         return [op["cos"], op["sin"]]
+
+    def extra_traffic(self, site: Site) -> float:
+        return 8.0 * site.numel(site.op.output)  # a second pass over the fp32 result
 
     def precision(self, op: Operator) -> str:
         return "any"

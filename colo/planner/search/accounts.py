@@ -6,13 +6,14 @@ a place on the pipeline's axis, so it stands for the devices that hold the same 
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from colo.pipeline.timetable import Timetable
-from colo.planner.cost.prices import Cost, PricedStrategy, PricedWeight, Resharding
-from colo.planner.search.edges import Edge, layout_at
+from colo.planner.cost.prices import Cost, PricedStrategy, PricedWeight
+from colo.planner.search.edges import Edge
 from colo.planner.search.nodes import Choice, Choices, Node, OperatorNode
 from colo.planner.search.space import Space
 
@@ -47,10 +48,12 @@ class Accounts:
         self.positions = len(timetable.rows)
         self.micro_batches = timetable.micro_batches
 
-        # Each of these lists has an item for each position.
         self._in_flight = [timetable.in_flight(position) for position in range(self.positions)]
-        self._copies = [self._count_copies(position) for position in range(self.positions)]
-        self._checkpoints = [self._count_checkpoints(position) for position in range(self.positions)]
+        self._recomputed_among: dict[Sequence[int], int] = {}
+
+        # How much of the host's time, and of the traffic in the background, the solver takes to lengthen a step.
+        self.host_weight = 0.0
+        self.traffic_weight = 1 - space.pricing.cluster.overlap
 
         self.peaks: list[MemoryPeak] = []
         for position in range(self.positions):
@@ -63,63 +66,45 @@ class Accounts:
     # Time
 
     def total_seconds(self, choices: Choices) -> float:
-        """What the solver minimises: the work of all stages together, in one step."""
-        return sum(self.seconds(cost, segments) for cost, segments in self.costs(choices))
+        """What the integer program minimises: the work of all stages together, in one step."""
+        return sum(self.seconds(cost, segments) for cost, segments in self.space.costs(choices))
 
     def node_seconds(self, node: Node, choice: Choice) -> float:
         return self.seconds(node.option(choice), node.first_segments)
 
     def seconds(self, cost: Cost, segments: Sequence[int]) -> float:
         """The time that a step spends on something that occurs once in each of these segments."""
-        passes_s = (cost.forward_s + cost.backward_s) * len(segments)
-        recomputing_s = cost.forward_s * self.count_recomputed(segments)
-        return self.micro_batches * (passes_s + recomputing_s) + cost.step_s * len(segments)
+        host_s = self.host_weight * cost.host_s
+        forward_s = cost.forward_s + host_s + self.traffic_weight * cost.background_forward_s
+        backward_s = cost.backward_s + host_s + self.traffic_weight * cost.background_backward_s
+        step_s = cost.step_s + self.traffic_weight * (cost.background_first_s + cost.background_last_s)
+        recomputing_s = forward_s * self.count_recomputed(segments) * cost.is_repeated
+        return self.micro_batches * ((forward_s + backward_s) * len(segments) + recomputing_s) + step_s * len(segments)
 
     def count_recomputed(self, segments: Sequence[int]) -> int:
-        return sum(segment in self.recomputed for segment in segments)
-
-    def costs(self, choices: Choices) -> Iterator[tuple[Cost, Sequence[int]]]:
-        """The price of every operator, weight and conversion, with the segments in which it is paid."""
-        for node in self.space.nodes:
-            yield node.option(choices[node]), node.first_segments
-        for edge in self.space.edges:
-            for cost in self._reshardings(edge, choices):
-                yield cost, edge.segments
-
-    def segment_seconds(self, choices: Choices) -> tuple[list[float], list[float]]:
-        """Each segment's forward time, and each segment's backward time, for one micro-batch."""
-        forward_s = [0.0] * len(self.stages)
-        backward_s = [0.0] * len(self.stages)
-        for cost, segments in self.costs(choices):
-            for segment in segments:
-                forward_s[segment] += cost.forward_s
-                if segment in self.recomputed:
-                    backward_s[segment] += cost.backward_s + cost.forward_s
-                else:
-                    backward_s[segment] += cost.backward_s
-        return forward_s, backward_s
-
-    def _reshardings(self, edge: Edge, choices: Choices) -> Iterator[Resharding]:
-        """Readers that want the same layout share one conversion."""
-        source = layout_at(edge.source, choices)
-        for target in dict.fromkeys(layout_at(reader, choices) for reader in edge.readers):
-            yield self.space.pricing.resharding(edge.value, source, target)
+        if segments not in self._recomputed_among:
+            self._recomputed_among[segments] = sum(segment in self.recomputed for segment in segments)
+        return self._recomputed_among[segments]
 
     # Memory
 
     def peak_bytes(self, choices: Choices) -> float:
         """What the budget limits: the memory of the fullest device, at its fullest."""
-        return max(sum(self.memory(choices, peak).values()) for peak in self.peaks)
+        return max(self.bytes_at(choices, peak) for peak in self.peaks)
+
+    def bytes_at(self, choices: Choices, peak: MemoryPeak) -> float:
+        return sum(self.memory(choices, peak).values())
 
     def memory(self, choices: Choices, peak: MemoryPeak) -> dict[str, float]:
         """One device's bytes at a peak, by kind."""
         total = dict.fromkeys(MEMORY_KINDS, 0.0)
-        for node in self.space.nodes:
-            for kind, size in self.node_bytes(node, choices[node], peak).items():
-                total[kind] += size
-        for edge in self.space.edges:
-            if copies := self.edge_copies(edge, peak):
-                total["activations"] += copies * sum(cost.copy_bytes for cost in self._reshardings(edge, choices))
+        for node in self._copies[peak.position] | self._checkpoints[peak.position]:
+            if not (peak.after_backward and isinstance(node, OperatorNode)):
+                for kind, size in self.node_bytes(node, choices[node], peak).items():
+                    total[kind] += size
+        for edge in self.space.edges if not peak.after_backward else ():
+            if edge.is_weight and (size := sum(cost.copy_bytes for cost in self.space.reshardings(edge, choices))):
+                total["activations"] += self.edge_copies(edge, peak) * size
         for workspace in self.workspaces(peak):
             needs = [workspace.bytes_of(node.option(choices[node])) for node in workspace.nodes]
             total["workspace"] += max(needs, default=0.0)
@@ -128,11 +113,11 @@ class Accounts:
     def node_bytes(self, node: Node, choice: Choice, peak: MemoryPeak) -> dict[str, float]:
         """The lasting memory of all of a node's members on one device, by kind."""
         option = node.option(choice)
-        copies = self._copies[peak.position][node]
+        copies = self._copies[peak.position].get(node, 0)
         if isinstance(node, OperatorNode):
             if peak.after_backward:
                 return {}
-            checkpoints = self._checkpoints[peak.position][node]
+            checkpoints = self._checkpoints[peak.position].get(node, 0)
             return {"activations": copies * option.forward_memory.activation + checkpoints * option.output_bytes}
 
         if peak.after_backward:
@@ -152,57 +137,68 @@ class Accounts:
         """How many converted copies of a weight wait for backward."""
         if peak.after_backward or not edge.is_weight:
             return 0
-        return sum(self._micro_batches_held(segment, peak.position) for segment in edge.segments)
+        held = self._in_flight[peak.position]
+        return sum(held.get(self.stages[segment], 0) for segment in edge.segments)
 
     def workspaces(self, peak: MemoryPeak) -> list[Workspace]:
-        weights = [node for node in self.space.weights if self._is_at(node, peak.position)]
+        weights = [node for node in self.space.weights if node in self._copies[peak.position]]
         if peak.after_backward:
             return [Workspace(weights, _reducing_bytes)]
-        operators = [node for node in self.space.operators if self._is_at(node, peak.position)]
+        operators = [node for node in self.space.operators if node in self._copies[peak.position]]
         return [Workspace(operators, _backward_bytes), Workspace(weights, _gathered_bytes)]
 
-    def _is_at(self, node: Node, position: int) -> bool:
-        return any(self._any_at(segments, position) for segments in node.segments)
+    def micro_batches_held(self, segment: int) -> int:
+        """How many micro-batches of a segment wait for backward at once, when its device is fullest."""
+        return self._in_flight[self.position_of(segment)].get(self.stages[segment], 0)
 
-    def _any_at(self, segments: Sequence[int], position: int) -> bool:
-        return position in map(self.position_of, segments)
+    @functools.cached_property
+    def _copies(self) -> list[dict[Node, int]]:
+        """For each position, the nodes that it has, and how many copies of their activations or state at most."""
+        segments = self.space.segments
+        by_kind: list[Counter[int]] = [Counter() for _ in range(self.positions)]
+        # Recomputed blocks have their activations one at a time, so only the longest on each position counts.
+        longest: dict[int, int] = {}
+        for number, segment in enumerate(segments):
+            position = self.position_of(number)
+            if number not in self.recomputed:
+                by_kind[position][segment.kind] += self.micro_batches_held(number)
+            else:
+                # A weight gradient that is put off holds its operands, which are about as large as the activations.
+                by_kind[position][segment.kind] += self.timetable.put_off[self.stages[number]]
+                longest.setdefault(position, number)
+                if len(segment.operators) > len(segments[longest[position]].operators):
+                    longest[position] = number
+        for position, number in longest.items():
+            by_kind[position][segments[number].kind] += 1
 
-    def _micro_batches_held(self, segment: int, position: int) -> int:
-        """How many micro-batches of a segment wait for backward at once. Of another position's segment, none do."""
-        return self._in_flight[position].get(self.stages[segment], 0)
-
-    def _recomputed_at(self, position: int) -> list[int]:
-        return [segment for segment in sorted(self.recomputed) if self.position_of(segment) == position]
-
-    def _count_copies(self, position: int) -> Counter[Node]:
-        """How many copies of an operator's saved activations, or of a weight's state, one device holds at most."""
-        # Recomputed blocks have their activations one at a time, so only the longest counts.
-        longest = max(
-            self._recomputed_at(position), key=lambda number: len(self.space.segments[number].operators), default=None
-        )
-        copies: Counter[Node] = Counter()
+        copies: list[dict[Node, int]] = [{} for _ in range(self.positions)]
         for node in self.space.operators:
-            for (segment,) in node.segments:
-                if segment not in self.recomputed:
-                    copies[node] += self._micro_batches_held(segment, position)
-                elif segment == longest:
-                    copies[node] += 1
+            kind = segments[node.first_segments[0]].kind
+            for position, counts in enumerate(by_kind):
+                if kind in counts:
+                    copies[position][node] = counts[kind]
+        position_of = [stage % self.positions for stage in self.stages]
         for weight in self.space.weights:
-            for segments in weight.segments:
-                if self._any_at(segments, position):
-                    copies[weight] += 1
+            holders = [position_of[number] for number in weight.first_segments]
+            if len(weight.segments[0]) > 1:  # such as a tied embedding, which may be on several positions
+                holders = [at for numbers in weight.segments for at in {position_of[number] for number in numbers}]
+            for position, count in Counter(holders).items():
+                copies[position][weight] = count
         return copies
 
-    def _count_checkpoints(self, position: int) -> Counter[Node]:
-        """How many of an operator's outputs one device keeps as the inputs of recomputed blocks."""
+    @functools.cached_property
+    def _checkpoints(self) -> list[Counter[Node]]:
+        """For each position, how many of an operator's outputs it keeps as the inputs of recomputed blocks."""
         reader_of = {}
-        for segment in self._recomputed_at(position):
-            for value in self.space.segments[segment].inputs:
-                if value.producer and value.varies:
-                    reader_of[value] = segment
-        checkpoints: Counter[Node] = Counter()
-        for value, segment in reader_of.items():
-            checkpoints[self.space.node_of[value.producer]] += self._micro_batches_held(segment, position)
+        for segment in sorted(self.recomputed):
+            for value in self.space.outline.handed_over[segment]:
+                reader_of[self.position_of(segment), value] = segment
+        checkpoints: list[Counter[Node]] = [Counter() for _ in range(self.positions)]
+        for (position, value), segment in reader_of.items():
+            node = self.space.node_of(value.producer)
+            is_kept_anyway = self.space.segments[node.first_segments[0]].is_attention
+            if not is_kept_anyway:
+                checkpoints[position][node] += self.micro_batches_held(segment)
         return checkpoints
 
 

@@ -35,7 +35,7 @@ class Edge:
     value: Value
     source: End
     readers: list[End]
-    segments: list[int]  # for each value that this stands for, the segment where it is converted
+    segments: tuple[int, ...]  # for each value that this stands for, the segment where it is converted
     is_weight: bool  # or a view of one. No operator is charged for keeping it, so a converted copy is charged here
 
 

@@ -30,15 +30,11 @@ Choice = tuple[int, ...]  # for each mesh axis, an index into a node's candidate
 class Node:
     """One decision, which holds for all of its ``members``: the same operator or weight in each repeated block."""
 
-    members: list[Any] = field(default_factory=list)
-    segments: list[list[int]] = field(default_factory=list)  # for each member, the segments that run or read it
+    members: list[Any]
+    segments: list[list[int]]  # for each member, the segments that run or read it
+    first_segments: tuple[int, ...]  # for each member, the one that its time is charged to
     candidates: list[list[Any]] = field(default_factory=list)  # for each mesh axis
     _options: dict[Choice, Any] = field(default_factory=dict)
-
-    @property
-    def first_segments(self) -> list[int]:
-        """For each member, the segment that its time is charged to."""
-        return [numbers[0] for numbers in self.segments]
 
     @property
     def combinations(self) -> int:
@@ -67,8 +63,11 @@ class Node:
 
     def preferring(self, key: Callable[[Any], Any]) -> Choice:
         """The first possible choice, when each axis's candidates are sorted by ``key``."""
+        return self.preferring_on_each_axis([key] * len(self.candidates))
+
+    def preferring_on_each_axis(self, axis_keys: Sequence[Callable[[Any], Any]]) -> Choice:
         orders = []
-        for candidates in self.candidates:
+        for candidates, key in zip(self.candidates, axis_keys, strict=True):
             keys = list(map(key, candidates))
             orders.append(sorted(range(len(candidates)), key=keys.__getitem__))
         return next(self._possible(orders))
@@ -118,6 +117,8 @@ class OperatorNode(Node):
 
     pricing: Pricing
     saved: Sequence[Value] = ()  # the values kept for backward whose memory is charged to this operator
+    is_repeated: bool = True  # as a `Cost` has it
+    fits: dict[str, DataParallelFit] = field(default_factory=dict)  # by strategy name. They hold on any mesh
 
     @property
     def op(self) -> Operator:
@@ -128,6 +129,11 @@ class OperatorNode(Node):
         return self.option(choice).outputs[index]
 
     def data_parallel_fit(self, strategy: Strategy) -> DataParallelFit:
+        if strategy.name not in self.fits:
+            self.fits[strategy.name] = self._fit_of(strategy)
+        return self.fits[strategy.name]
+
+    def _fit_of(self, strategy: Strategy) -> DataParallelFit:
         split_sizes = self.split_sizes(strategy)
         if split_sizes:
             if all(rows_in(size) is not None for size in split_sizes):
@@ -155,7 +161,9 @@ class OperatorNode(Node):
     def _price(self, picked: tuple[Strategy, ...]) -> PricedStrategy | None:
         if not Site(self.op, picked, self.pricing.mesh, self.pricing.sizes).is_possible():
             return None
-        return self.pricing.strategy(self.op, picked, self.saved)
+        priced = self.pricing.strategy(self.op, picked, self.saved)
+        priced.is_repeated = self.is_repeated or self.pricing.compiled  # a compiled block cannot stop early
+        return priced
 
 
 class Gathering(enum.StrEnum):

@@ -1,7 +1,4 @@
-"""The figures that a plan reports for its final choices.
-
-The solver minimises the work of all stages together. Here the schedule is played through, so the bubble counts too.
-"""
+"""The figures that a plan reports for its final choices."""
 
 from __future__ import annotations
 
@@ -9,6 +6,7 @@ from colo.planner.cost.prices import Transfer
 from colo.planner.estimate import CollectiveTotal, Estimate, StageEstimate
 from colo.planner.search.accounts import Accounts
 from colo.planner.search.nodes import Choices
+from colo.planner.search.timing import StepTime, step_time
 
 
 def predict(accounts: Accounts, choices: Choices) -> Estimate:
@@ -19,44 +17,31 @@ def predict(accounts: Accounts, choices: Choices) -> Estimate:
         memories.append(memory)
         device_bytes[peak.position] = max(device_bytes[peak.position], sum(memory.values()))
 
-    stages = _stages(accounts, choices, device_bytes)
-    forward_s = [stage.forward_s for stage in stages]
-    backward_s = [stage.backward_s for stage in stages]
-    passes_s = accounts.timetable.duration(forward_s, backward_s)
-    busy_share = accounts.micro_batches * sum(forward_s + backward_s) / (accounts.positions * passes_s)
+    time = step_time(accounts, choices)
+    busy_share = accounts.micro_batches * sum(time.forward_s + time.backward_s) / (accounts.positions * time.passes_s)
     return Estimate(
-        step_s=passes_s + _update_seconds(accounts, choices),
+        step_s=time.step_s,
         memory=max(memories, key=lambda by_kind: sum(by_kind.values())),
         traffic=_traffic(accounts, choices),
-        stages=stages,
+        stages=_stages(accounts, time, device_bytes),
         bubble=max(1 - busy_share, 0.0),
     )
 
 
-def _stages(accounts: Accounts, choices: Choices, device_bytes: list[float]) -> list[StageEstimate]:
-    forward_s, backward_s = accounts.segment_seconds(choices)
+def _stages(accounts: Accounts, time: StepTime, device_bytes: list[float]) -> list[StageEstimate]:
     segments = accounts.space.segments
     stages = []
     for stage in range(accounts.timetable.stages):
-        numbers = [number for number in range(len(segments)) if accounts.stages[number] == stage]
+        own = [segment for segment, its_stage in zip(segments, accounts.stages, strict=True) if its_stage == stage]
         stages.append(
             StageEstimate(
-                modules=[segments[number].name for number in numbers if segments[number].has_weights],
-                forward_s=sum(forward_s[number] for number in numbers),
-                backward_s=sum(backward_s[number] for number in numbers),
+                modules=list(dict.fromkeys(segment.name for segment in own if segment.has_weights)),
+                forward_s=time.forward_s[stage],
+                backward_s=time.backward_s[stage],
                 memory_bytes=device_bytes[stage % accounts.positions],
             )
         )
     return stages
-
-
-def _update_seconds(accounts: Accounts, choices: Choices) -> float:
-    """The work that is done once a step, such as reducing gradients and updating, on the device that has most."""
-    seconds = [0.0] * accounts.positions
-    for cost, segments in accounts.costs(choices):
-        for segment in segments:
-            seconds[accounts.position_of(segment)] += cost.step_s
-    return max(seconds)
 
 
 def _traffic(accounts: Accounts, choices: Choices) -> dict[tuple[int, str], CollectiveTotal]:
@@ -72,9 +57,9 @@ def _traffic(accounts: Accounts, choices: Choices) -> dict[tuple[int, str], Coll
             seconds=before.seconds + transfer.seconds * times,
         )
 
-    for cost, segments in accounts.costs(choices):
+    for cost, segments in accounts.space.costs(choices):
         backward_passes = len(segments)
-        forward_passes = len(segments) + accounts.count_recomputed(segments)
+        forward_passes = len(segments) + accounts.count_recomputed(segments) * cost.is_repeated
         for transfer in cost.transfers:
             passes = backward_passes if transfer.backward else forward_passes
             add(transfer, accounts.micro_batches * passes)

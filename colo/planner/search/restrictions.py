@@ -17,8 +17,8 @@ from colo.planner.search.space import Space
 from colo.tensor import Shard
 
 # The roles of a mesh axis that split the batch, each with the way in which it stores the weights.
-_STORAGE = {"replicate": Gathering.NEVER, "zero1": Gathering.ONCE, "shard": Gathering.PER_USE}
-ROLES = (*_STORAGE, "tensor", "context", "expert")  # that a user can name
+STORAGE = {"replicate": Gathering.NEVER, "zero1": Gathering.ONCE, "shard": Gathering.PER_USE}
+ROLES = (*STORAGE, "tensor", "context", "expert")  # that a user can name
 DATA = "data"  # the role of splitting the batch, with the storage left to the solver
 
 
@@ -36,7 +36,7 @@ def require_roles(space: Space, entries: Mapping[str, Entry], roles: Sequence[st
     """Give each axis of the mesh its role."""
     axes = space.pricing.mesh.active_axes
     # The roles that split the model come first, since they are the harder to meet.
-    for axis in sorted(axes, key=lambda axis: roles[axis] in (DATA, *_STORAGE)):
+    for axis in sorted(axes, key=lambda axis: roles[axis] in (DATA, *STORAGE)):
         if roles[axis] == "tensor":
             _split_tensors(space, axis, entries)
         elif roles[axis] == "context":
@@ -47,7 +47,7 @@ def require_roles(space: Space, entries: Mapping[str, Entry], roles: Sequence[st
             for node in space.operators:
                 _stay_data_parallel(node, axis)
             for weight in space.weights:
-                _use_whole(weight, axis, _STORAGE.get(roles[axis]))
+                _use_whole(weight, axis, STORAGE.get(roles[axis]))
 
 
 def _pin(node: OperatorNode, axis: int, name: str) -> None:
@@ -148,10 +148,10 @@ def _split_experts(space: Space, axis: int) -> None:
             )
         for op in node.members:
             operands = [value for value in op.inputs if not value.from_batch]
-            for source in space.graph.needed_for(operands) if any(value.producer for value in operands) else ():
-                made_for_experts.add(space.node_of[source])
+            for source in space.outline.graph.needed_for(operands) if any(each.producer for each in operands) else ():
+                made_for_experts.add(space.node_of(source))
                 operands += source.inputs
-            made_for_experts.update(space.node_of[value] for value in operands if value.kind == "weight")
+            made_for_experts.update(space.node_of(value) for value in operands if value.kind == "weight")
 
     for node in space.operators:
         if node not in layers and node not in made_for_experts:

@@ -7,17 +7,20 @@ it as often as it takes: with and without recomputation, and for one mesh axis a
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from colo.pipeline.timetable import Timetable
 from colo.planner.search import ilp
 from colo.planner.search.accounts import Accounts
 from colo.planner.search.nodes import Choice, Choices, Gathering, Node, WeightMode, WeightNode
+from colo.planner.search.recomputing import recomputing_enough
 from colo.planner.search.space import Space
+from colo.planner.search.timing import step_time
 from colo.tensor import PARTIAL_GRAD
 
 # The options of a node multiply with each axis. Past this many edge variables, the axes are solved in turn.
@@ -36,15 +39,14 @@ class Solution:
     accounts: Accounts
     choices: Choices
     doubt: str | None = None  # why it is not proven best
-    constrained: bool = False  # whether the budget ruled out a faster one
 
-    @property
+    @functools.cached_property
     def peak_bytes(self) -> float:
         return self.accounts.peak_bytes(self.choices)
 
-    @property
+    @functools.cached_property
     def seconds(self) -> float:
-        return self.accounts.total_seconds(self.choices)
+        return step_time(self.accounts, self.choices).step_s
 
 
 def data_parallel(space: Space, gathering: Gathering = Gathering.NEVER) -> Choices:
@@ -70,72 +72,53 @@ class Search:
         self._stages = stages
         self._deadline = deadline
         # The segments that can be recomputed.
-        self.blocks = [number for number, segment in enumerate(space.segments) if segment.is_block]
+        self.blocks = [number for number, segment in enumerate(space.segments) if segment.may_be_recomputed]
 
-    def accounts(self, recomputed: Sequence[int]) -> Accounts:
+    def accounts(self, recomputed: Iterable[int]) -> Accounts:
         return Accounts(self._space, self._timetable, self._stages, frozenset(recomputed))
 
     def best(self, budget: float, recomputed: Sequence[int] | None) -> Solution:
         """The fastest solution that fits, or else the smallest. With ``recomputed=None``, it picks those blocks too."""
-        accounts = self.accounts(recomputed or ())
         # Most models fit as they are, and the problem is far easier without a budget.
-        unlimited = self._fastest(accounts, data_parallel(self._space), budget=None)
+        unlimited = self.fastest(self.accounts(recomputed or ()), data_parallel(self._space), budget=None)
         if unlimited.peak_bytes <= budget:
             return unlimited
+        smallest = self.small_enough(budget, recomputed)
+        if smallest.peak_bytes > budget:
+            return smallest
+        return self.better_than(smallest, budget, picks_blocks=recomputed is None)
 
-        found = [self._within(accounts, budget)]
-        if recomputed is None and self.blocks:
-            found += self._with_recomputation([unlimited.choices, found[0].choices], budget)
-        fitting = [solution for solution in found if solution.peak_bytes <= budget]
-        if not fitting:
-            return min(found, key=lambda solution: solution.peak_bytes)
-
-        best = min(fitting, key=lambda solution: solution.seconds)
-        doubt = best.doubt
-        if doubt is None and len(found) > 1:
-            doubt = "layouts and recomputation were chosen in turn"
-        return dataclasses.replace(best, doubt=doubt, constrained=True)
-
-    def _within(self, accounts: Accounts, budget: float) -> Solution:
-        """The fastest solution that fits with this recomputation, or else the smallest."""
-        # The solver needs a start that fits. ZeRO-3 usually does.
+    def small_enough(self, budget: float, recomputed: Sequence[int] | None) -> Solution:
+        """Any solution that fits, or else the smallest. ZeRO-3 often does."""
+        accounts = self.accounts(self.blocks if recomputed is None else recomputed)
         start = Solution(accounts, data_parallel(self._space, Gathering.PER_USE))
-        if start.peak_bytes > budget:
-            start = self._smallest(accounts, start.choices)
-            if start.peak_bytes > budget:
-                return start
-        return self._fastest(accounts, start.choices, budget)
+        return start if start.peak_bytes <= budget else self._smallest(accounts, start.choices)
 
-    def _with_recomputation(self, earlier: Sequence[Choices], budget: float) -> list[Solution]:
-        """The earlier choices, and new ones made for recomputing every block, each recomputing no more than it must."""
-        all_blocks = self.accounts(self.blocks)
-        starts = [Solution(all_blocks, choices) for choices in earlier]
-        starts.append(self._within(all_blocks, budget))
-        solutions = []
-        for solution in starts:
-            if solution.peak_bytes <= budget:
-                solution = self._recompute_less(solution, budget)
-            solutions.append(solution)
-        return solutions
+    def better_than(self, start: Solution, budget: float, picks_blocks: bool) -> Solution:
+        """The fastest that it finds from a start that fits. Layouts and recomputation take turns to use the room."""
+        if not picks_blocks or not start.accounts.recomputed:
+            return self.fastest(start.accounts, start.choices, budget)
+        solution = self.fastest(self._recomputing_less(start, budget), start.choices, budget)
+        solution = Solution(self._recomputing_less(solution, budget), solution.choices, solution.doubt)
+        return dataclasses.replace(solution, doubt=solution.doubt or "layouts and recomputation were chosen in turn")
 
-    def _recompute_less(self, solution: Solution, budget: float) -> Solution:
-        """Spare each block, the last first, whose activations there is room for."""
-        recomputed = list(self.blocks)
-        for block in reversed(self.blocks):
-            fewer = [other for other in recomputed if other != block]
-            if self.accounts(fewer).peak_bytes(solution.choices) <= budget:
-                recomputed = fewer
-        return Solution(self.accounts(recomputed), solution.choices, solution.doubt)
+    def _recomputing_less(self, solution: Solution, budget: float) -> Accounts:
+        accounts = recomputing_enough(self.accounts(()), solution.choices, budget)
+        return accounts if accounts.peak_bytes(solution.choices) <= budget else solution.accounts
 
-    def _fastest(self, accounts: Accounts, start: Choices, budget: float | None) -> Solution:
+    def fastest(self, accounts: Accounts, start: Choices, budget: float | None) -> Solution:
+        """With the recomputation of ``accounts``. It is never slower than ``start``, which must fit."""
+
         def solve(allowed: ilp.Allowed, current: Choices) -> tuple[Choices, bool]:
+            now = step_time(accounts, current)
+            accounts.host_weight, accounts.traffic_weight = now.host_weight, now.traffic_weight
             return ilp.fastest(accounts, allowed, current, budget, seconds=self._deadline - time.monotonic())
 
         def seconds(choices: Choices) -> float:
             # HiGHS keeps to the budget only within its tolerance.
             if budget is not None and accounts.peak_bytes(choices) > budget:
                 return math.inf
-            return accounts.total_seconds(choices)
+            return step_time(accounts, choices).step_s
 
         joint_limit = _JOINT_LIMIT if budget is None else _JOINT_LIMIT_WITH_BUDGET
         return self._improve(accounts, start, solve, seconds, joint_limit)

@@ -5,47 +5,25 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 
+from colo.errors import ColoError
 from colo.pipeline.timetable import Timetable
-from colo.planner.cost.pricing import Pricing
-from colo.planner.entry import Entry
 from colo.planner.estimate import Estimate
-from colo.planner.graph import ROWS, Graph, Operator, Value
+from colo.planner.graph import Graph, Operator
 from colo.planner.handlers import Strategy
 from colo.planner.handlers.base import registered
 from colo.planner.layouts import WeightLayout
 from colo.planner.program import Program
-from colo.planner.search.accounts import Accounts
 from colo.planner.search.prediction import predict
-from colo.planner.search.restrictions import pin_strategies, require_roles
-from colo.planner.search.search import Search, Solution, data_parallel
-from colo.planner.search.space import Space
-from colo.planner.search.stages import balance, stages_from
-from colo.planner.segments import find_segments
-from colo.tensor import Mesh, Shard
+from colo.planner.search.problems import Problems, Request, pinned_blocks
+from colo.planner.search.restrictions import DATA
+from colo.planner.search.search import Search, Solution
+from colo.planner.search.stages import stages_from
+from colo.planner.search.survey import WORTH_A_LOOK, Roles, Sketch, Survey, carried_over
+from colo.tensor import Shard
 from colo.tensor.spec import Layout
-
-TIME_LIMIT_S = 60.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What is given. Whatever is None or missing here is the solver's to choose."""
-
-    entries: Mapping[str, Entry]
-    pricing: Pricing  # at the sizes of the global batch
-    timetables: Sequence[Timetable]  # one for each number of micro-batches to consider, fewest first
-    budget_bytes: float = math.inf  # of one device
-    time_limit_s: float = TIME_LIMIT_S
-    replicas: bool = False  # each rank runs the whole graph on its own rows; needs all `layouts`
-    roles: Sequence[str] | None = None  # of the mesh's axes; see `restrictions`
-    exact_frozen: bool = True  # whether frozen weights keep all 32 bits, where products need only 16
-    cuts: Sequence[str] | None = None  # the module that starts each stage after the first
-    recomputed: Callable[[str], bool] | None = None  # whether the block of this name is recomputed
-    layouts: Mapping[str, WeightLayout] = field(default_factory=dict)  # by weight name
-    strategies: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by operator name; ignored where unknown
 
 
 @dataclass(frozen=True)
@@ -64,69 +42,81 @@ class Solved:
 
 def solve(graph: Graph, request: Request) -> Solved:
     """The fastest plan within the budget, or the smallest plan if none is."""
-    deadline = time.monotonic() + request.time_limit_s
-    best: Solved | None = None
-    for timetable in request.timetables:
-        space = _space_for(graph, request, timetable.micro_batches)
-        cuts = _cuts_for(space, request, timetable)
-        search = Search(space, timetable, stages_from(space.segments, cuts), deadline)
-        recomputed = None
-        if request.recomputed:
-            recomputed = [number for number in search.blocks if request.recomputed(space.segments[number].name)]
-        solution = search.best(request.budget_bytes, recomputed)
-        solved = _conclude(solution, cuts)
-
-        if best is None or _badness(solved, request) < _badness(best, request):
-            best = solved
-        # More micro-batches only save memory. Once a plan fits, go on only while the budget costs time and they help.
-        fits = best.estimate.memory_bytes <= request.budget_bytes
-        more_may_help = best is solved and solution.constrained and time.monotonic() <= deadline
-        if fits and not more_may_help:
-            break
-    assert best is not None
-    return best
+    return Solver(Problems(graph)).solve(request)
 
 
-def _badness(solved: Solved, request: Request) -> tuple[float, float]:
-    """A sort key. Plans that fit come first, by their time, and then the others, by their memory."""
-    return max(solved.estimate.memory_bytes, request.budget_bytes), solved.estimate.step_s
+class Solver:
+    """Solves requests that differ only in their roles, and remembers the answers, since one may start from another."""
 
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
+        self._solutions: dict[Roles | None, Solution] = {}
+        self._deadline = math.inf
+        problems.forget_cuts()
 
-def _space_for(graph: Graph, request: Request, micro_batches: int) -> Space:
-    """The search space, priced at the size of the largest micro-batch."""
+    def solve(self, request: Request) -> Solved:
+        self._deadline = time.monotonic() + request.time_limit_s
+        solution = self._solution(request)
+        accounts = solution.accounts
+        return _conclude(solution, self._problems.cuts(accounts.space, request, accounts.timetable))
 
-    def tell_apart(weight: Value) -> Hashable:
-        # Blocks whose weights are pinned to different layouts cannot share their decisions.
-        return request.layouts.get(weight.name), request.entries[weight.name].matrix
+    def _solution(self, request: Request) -> Solution:
+        roles = tuple(request.roles) if request.roles else None
+        if roles not in self._solutions:
+            self._solutions[roles] = self._solve_anew(request)
+        return self._solutions[roles]
 
-    mesh = request.pricing.mesh
-    sizes = request.pricing.sizes
-    parts = micro_batches * mesh.size if request.replicas else micro_batches
-    rows = math.ceil(sizes.bindings.get(ROWS, 1) / parts)
-    weight_pricing = dataclasses.replace(request.pricing, sizes=sizes.with_rows(rows))
-    operator_pricing = weight_pricing
-    if request.replicas:
-        operator_pricing = dataclasses.replace(weight_pricing, mesh=Mesh((1,) * mesh.ndim))
+    def _solve_anew(self, request: Request) -> Solution:
+        budget = request.budget_bytes
+        # Where times simply add up, the program is exact. Most models fit as they are, and then that is all.
+        if request.pricing.cluster.device == "cpu" or budget == math.inf:
+            search, pinned = self._search(request, request.timetables[0], request.keeps_attention)
+            unlimited = search.best(math.inf, pinned)
+            if unlimited.peak_bytes <= budget:
+                return unlimited
 
-    segments = find_segments(graph, tell_apart)
-    space = Space(
-        graph, segments, request.entries, operator_pricing, weight_pricing, request.layouts, request.exact_frozen
-    )
-    pin_strategies(space, request.strategies)
-    if request.roles:
-        require_roles(space, request.entries, request.roles)
-    return space
+        sketches = Survey(self._problems).sketches(request)
+        if not sketches:
+            return self._in_the_least_memory(request)
+        starts = []
+        for sketch in sketches:
+            if sketch.step_s <= WORTH_A_LOOK * sketches[0].step_s:
+                starts.append(self._start_from(request, sketch))
+        return self._refined(request, min(starts, key=lambda start: start.seconds))
 
+    def _start_from(self, request: Request, sketch: Sketch) -> Solution:
+        """For a role that the user could have asked for, what they would get. So `auto` is at least as fast."""
+        as_it_is = Solution(sketch.accounts, sketch.choices)
+        if sketch.roles is None or sketch.roles[-1] == DATA:
+            return as_it_is
+        try:
+            solution = self._solution(dataclasses.replace(request, roles=sketch.roles))
+        except ColoError:  # the role suits a shorter axis only
+            return as_it_is
+        return solution if solution.peak_bytes <= request.budget_bytes else as_it_is
 
-def _cuts_for(space: Space, request: Request, timetable: Timetable) -> list[str]:
-    if request.cuts is not None:
-        return list(request.cuts)
-    if timetable.stages == 1:
-        return []
-    # The search needs the stages before it can choose layouts, so they are balanced on data parallelism's times.
-    one_stage = Accounts(space, Timetable.accumulation(1), [0] * len(space.segments), recomputed=frozenset())
-    forward_s, backward_s = one_stage.segment_seconds(data_parallel(space))
-    return balance(space.segments, forward_s, backward_s, timetable)
+    def _refined(self, request: Request, start: Solution) -> Solution:
+        keeps_attention = any(segment.is_attention for segment in start.accounts.space.segments)
+        search, _ = self._search(request, start.accounts.timetable, keeps_attention)
+        accounts = search.accounts(start.accounts.recomputed)
+        start = Solution(accounts, carried_over(start, accounts.space))
+        return search.better_than(start, request.budget_bytes, picks_blocks=request.recomputed is None)
+
+    def _in_the_least_memory(self, request: Request) -> Solution:
+        """For a budget that no usual layout meets. More micro-batches hold fewer activations, but also gradients."""
+        found = []
+        for timetable in dict.fromkeys([request.timetables[0], request.timetables[-1]]):
+            search, pinned = self._search(request, timetable, request.keeps_attention)
+            found.append(search.small_enough(request.budget_bytes, pinned))
+            if found[-1].peak_bytes <= request.budget_bytes:
+                return search.better_than(found[-1], request.budget_bytes, picks_blocks=pinned is None)
+        return min(found, key=lambda solution: solution.peak_bytes)
+
+    def _search(self, request: Request, timetable: Timetable, keeps_attention: bool) -> tuple[Search, list[int] | None]:
+        """And the segments that it must recompute, if those are given."""
+        space = self._problems.space(request, timetable.micro_batches, keeps_attention)
+        stages = stages_from(space.segments, self._problems.cuts(space, request, timetable))
+        return Search(space, timetable, stages, self._deadline), pinned_blocks(space, request)
 
 
 def _conclude(solution: Solution, cuts: list[str]) -> Solved:
@@ -148,7 +138,7 @@ def _conclude(solution: Solution, cuts: list[str]) -> Solved:
             received_as[value.name] = weight.output(choice, 0)
 
     program = Program(
-        graph=space.graph,
+        graph=space.outline.graph,
         segments=list(space.segments),
         mesh=space.pricing.mesh,
         strategies=strategies,

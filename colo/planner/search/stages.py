@@ -66,8 +66,11 @@ def balance(
     forward_before = _totals_before(forward_s, bounds)
     backward_before = _totals_before(backward_s, bounds)
 
+    abridged = timetable.abridged()
+
+    @functools.cache
     def step_seconds(ends: StageEnds) -> float:
-        return timetable.duration(_by_stage(forward_before, ends), _by_stage(backward_before, ends))
+        return abridged.duration(_by_stage(forward_before, ends), _by_stage(backward_before, ends))
 
     # Even stages are a good start, but a rank may hold several, so nudge the cuts while the whole step gains.
     best = _most_even(forward_before, backward_before, timetable.stages)

@@ -1,0 +1,19 @@
+# Hosts of 8 B200 SXM, from published dense rates: NVLink inside a host, and 400 Gb/s a GPU between hosts.
+# The shares are estimates. See docs/predictions.md.
+_target_: colo.planner.Cluster
+name: b200
+tflops_fp32: 80
+tflops_bf16: 2250
+memory_gb: 178
+memory_gb_per_s: 8000
+op_overhead_us: 9
+devices_per_host: 8
+intra_host_gb_per_s: 900
+intra_host_latency_us: 3
+inter_host_gb_per_s: 50
+inter_host_latency_us: 10
+fabric_gb_per_s: 6500
+efficiency: 0.65
+attention_efficiency: 0.25
+bandwidth_efficiency: 0.85
+overlap: 0.85

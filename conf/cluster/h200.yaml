@@ -1,0 +1,19 @@
+# Hosts of 8 H200 SXM, from published dense rates: NVLink inside a host, and 400 Gb/s a GPU between hosts.
+# The shares are estimates. See docs/predictions.md.
+_target_: colo.planner.Cluster
+name: h200
+tflops_fp32: 67
+tflops_bf16: 989
+memory_gb: 139
+memory_gb_per_s: 4800
+op_overhead_us: 9
+devices_per_host: 8
+intra_host_gb_per_s: 450
+intra_host_latency_us: 3
+inter_host_gb_per_s: 50
+inter_host_latency_us: 10
+fabric_gb_per_s: 6500
+efficiency: 0.68
+attention_efficiency: 0.25
+bandwidth_efficiency: 0.85
+overlap: 0.85

@@ -1,0 +1,19 @@
+# Hosts of 8 RTX 4090, from published dense rates: PCIe 4 inside a host, and 10 Gb/s a GPU between hosts.
+# The shares are estimates. See docs/predictions.md.
+_target_: colo.planner.Cluster
+name: rtx4090
+tflops_fp32: 82.6
+tflops_bf16: 165.2
+memory_gb: 23
+memory_gb_per_s: 1008
+op_overhead_us: 9
+devices_per_host: 8
+intra_host_gb_per_s: 31
+intra_host_latency_us: 10
+inter_host_gb_per_s: 1.25
+inter_host_latency_us: 10
+fabric_gb_per_s: 6500
+efficiency: 0.7
+attention_efficiency: 0.37
+bandwidth_efficiency: 0.85
+overlap: 0.85
