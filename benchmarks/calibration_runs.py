@@ -44,7 +44,7 @@ class Prediction(NamedTuple):
 
 
 def predict_published(row: Row, changes: dict[str, float]) -> Prediction | None:
-    """None if it does not fit. Where the run recomputed less than everything, the planner chooses how much."""
+    """None if it does not fit. Where the run recomputed nothing, or its source is silent, the planner chooses."""
     number = {key: int(row[key] or 1) for key in ("dp_replicate", "dp_shard", "tp", "pp", "cp", "ep", "micro_batch")}
     data_ranks = number["dp_replicate"] * number["dp_shard"]
     axes = [
@@ -53,7 +53,8 @@ def predict_published(row: Row, changes: dict[str, float]) -> Prediction | None:
         (number["cp"], "context"),
         (number["tp"], "tensor"),
     ]
-    settings: dict[str, Any] = {"recompute": row["recompute"] == "full", "compile": row["compiled"] == "yes"}
+    recompute = {"full": True, "selective": "selective"}.get(row["recompute"], False)
+    settings: dict[str, Any] = {"recompute": recompute, "compile": row["compiled"] == "yes"}
     if number["pp"] > 1:
         settings["pipeline"] = Interleaved() if "nterleaved" in row["note"] else OneFOneB()
     micro_batches = max(int(row["global_batch"]) // data_ranks // number["micro_batch"], 1)
@@ -108,7 +109,7 @@ def _captured(config: str, rows: int, length: int, lora: bool) -> tuple[Any, Pla
     values = json.loads(config)
     with torch.device("meta"):  # its buffers too, since nothing runs
         model = Workload("", values, rows, length).empty_model()
-    setup = Setup(precision="bf16", targets="next_token", reparam=LoRA(rank=16) if lora else None)  # type: ignore[arg-type]
+    setup = Setup(precision="bf16", targets="next_token", reparam=LoRA("*_proj", rank=16) if lora else None)  # type: ignore[arg-type]
     ids = torch.zeros((), dtype=torch.long).expand(rows, length)
     inputs = PlanInputs(
         setup=setup,

@@ -198,9 +198,9 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return copy(tensor, dtype)
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """``left @ right + bias`` for two matrices of one dtype, outside autograd."""
-    result = empty((left.shape[0], right.shape[1]), left)
+    result = empty((left.shape[0], right.shape[1]), left) if out is None else out
     if bias is None:
         return torch.mm(left, right, out=result)
     return torch.addmm(bias, left, right, out=result)

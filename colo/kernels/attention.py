@@ -38,19 +38,24 @@ def attention(
     group: Group | None = None,
     axis_sizes: Sequence[int] = (),
     length: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """A graph's attention, of [rows, heads, length, width]. The key and the value may have fewer heads.
 
     In place of a ``mask`` it may have the parts of a `MaskRule`, or the ``lengths`` of `packed_attention`. With a
     ``group``, a sequence of ``length`` is split over mesh axes of ``axis_sizes``, and these are this rank's runs of it.
+    ``sinks`` [heads] has one more score for each head, which has no value.
     """
     if not query.shape[:2].numel() or (not query.numel() and group is None):
         # A rank without rows must still reach every operand in backward, or the others would wait for it.
-        reached = sum(operand.sum() for operand in (query, key, value, mask) if operand is not None)
+        reached = sum(operand.sum() for operand in (query, key, value, mask, sinks) if operand is not None)
         result = query.new_zeros(*query.shape[:-1], value.shape[-1]) + reached
         return result.to(autocast_dtype(query, otherwise=query.dtype))
     if lengths is not None and group is None:
         return packed_attention(query, key, value, lengths, sliding_window, dropout, scale)
+
+    if sinks is not None and mask is not None:
+        return _spelt_out(query, key, value, mask, dropout, scale or query.shape[-1] ** -0.5, sinks)
 
     length = length or key.shape[-2]
     if lengths is not None:
@@ -58,16 +63,26 @@ def attention(
     if sliding_window is not None and sliding_window >= length:
         sliding_window = None
     has_rule = sliding_window is not None or key_mask is not None or documents is not None
-    if group is not None or has_rule:
+    if group is not None or has_rule or sinks is not None:
         rule = MaskRule(causal, sliding_window, key_mask, documents)
-        if group is not None or length > attention_tiles.TILE:
+        if group is not None or length > attention_tiles.TILE or sinks is not None:
             split = SequenceSplit.of(group, axis_sizes, length, is_balanced_by_swapping(causal, sliding_window, length))
-            return split_attention(query, key, value, rule, dropout, scale, split)
+            return split_attention(query, key, value, rule, dropout, scale, split, sinks)
         # A short sequence is one tile, whose mask torch's own attention can take. That also compiles.
         mask, causal = rule.allowed(Span(0, length), Span(0, length), query.device), False
     grouped = query.ndim == 4 and key.shape[1] != query.shape[1]
     attend = F.scaled_dot_product_attention
     return fused_attention(attend, query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
+
+
+def _spelt_out(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float, sinks: Tensor
+) -> Tensor:
+    """For sinks under a boolean mask that follows no rule."""
+    heads = query.shape[1]
+    scores = (query @ for_each_head(key, heads).mT * scale).float().masked_fill(~mask, -torch.inf)
+    weights = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1).softmax(-1)
+    return F.dropout(weights[..., :-1], dropout) @ for_each_head(value, heads)
 
 
 def fused_attention(

@@ -86,10 +86,12 @@ class TiledAttention:
         self._hidden = -min(1e30, torch.finfo(key.dtype).max / 2)
         self._keeps_scores = key.is_cpu and dropout > 0  # the CPU's fused kernel has no dropout
 
-    def forward(self, query: Tensor, start: int) -> Attended:
+    def forward(self, query: Tensor, start: int, sinks: Tensor | None = None) -> Attended:
         """``query`` [rows, heads, queries, width] has the positions from ``start`` on."""
         result = torch.zeros_like(query, dtype=torch.float32)
         log_sums = query.new_full(query.shape[:-1], self._hidden, dtype=torch.float32)
+        if sinks is not None:  # which are like a first tile whose result is zero
+            log_sums.copy_(sinks[:, None])
         random_states = []
         for tile, own, keys in self._tiles(start, query.shape[2]):
             operands = query[:, :, own], self._key[:, :, keys], self._value[:, :, keys]
@@ -124,7 +126,10 @@ class TiledAttention:
         rule = self._rule
         length = self._key.shape[2]
         is_dense = rule.documents is not None or self._keeps_scores  # every tile then takes memory for its area
-        for queries in _runs(range(start, start + count), TILE if is_dense or rule.window else length):
+        longest = TILE if is_dense else length
+        if rule.window:  # the kernel computes all of a banded tile, so those are not much longer than the window
+            longest = min(max(4 * rule.window, TILE // 4), TILE)
+        for queries in _runs(range(start, start + count), longest):
             if rule.causal:
                 window = rule.window or length
                 first = max(queries.start - window + 1, 0)  # the earliest key that any of these sees

@@ -97,7 +97,14 @@ class SequenceSplit(NamedTuple):
 
 @torch.compiler.disable
 def split_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, dropout: float, scale: float | None, split: SequenceSplit
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rule: MaskRule,
+    dropout: float,
+    scale: float | None,
+    split: SequenceSplit,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Of this rank's run of each of the three, as [rows, heads, positions, width]. ``rule`` is the whole sequence's."""
     dtype = autocast_dtype(query, otherwise=query.dtype)
@@ -111,7 +118,7 @@ def split_attention(
             operand = F.pad(operand, (0, padded - operand.shape[-1]))
         operands.append(operand if operand.stride(-1) == 1 else operand.contiguous())
     with torch.autocast(query.device.type, enabled=False):
-        result = _SplitAttention.apply(*operands, rule, dropout, width**-0.5 if scale is None else scale, split)
+        result = _SplitAttention.apply(*operands, sinks, rule, dropout, width**-0.5 if scale is None else scale, split)
     return result if padded == value_width else result[..., :value_width]
 
 
@@ -122,6 +129,7 @@ class _SplitAttention(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        sinks: Tensor | None,
         rule: MaskRule,
         dropout: float,
         scale: float,
@@ -129,9 +137,9 @@ class _SplitAttention(torch.autograd.Function):
     ) -> Tensor:
         whole_key, whole_value = split.gather(key, value)
         tiles = TiledAttention(whole_key, whole_value, rule, dropout, scale)
-        attended = [tiles.forward(piece, start) for piece, start in split.pieces(query)]
+        attended = [tiles.forward(piece, start, sinks) for piece, start in split.pieces(query)]
         result = split.joined([each.result for each in attended])
-        ctx.save_for_backward(query, key, value, result, *(each.log_sums for each in attended))
+        ctx.save_for_backward(query, key, value, sinks, result, *(each.log_sums for each in attended))
         ctx.random_states = [each.random_states for each in attended]
         ctx.options = rule, dropout, scale
         ctx.split = split
@@ -139,7 +147,7 @@ class _SplitAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        query, key, value, result, *log_sums = ctx.saved_tensors
+        query, key, value, sinks, result, *log_sums = ctx.saved_tensors
         split: SequenceSplit = ctx.split
         whole_key, whole_value = split.gather(key, value)
         tiles = TiledAttention(whole_key, whole_value, *ctx.options)
@@ -149,10 +157,14 @@ class _SplitAttention(torch.autograd.Function):
         # The three travel in one message, side by side along the heads.
         pieces = split.pieces(torch.cat([query, result, grad.to(query.dtype)], 1))
         query_grads = []
+        sinks_grad = None if sinks is None else torch.zeros_like(sinks)
         for (piece, start), own_log_sums, states in zip(pieces, log_sums, ctx.random_states, strict=True):
             own_query, own_result, own_grad = piece.chunk(3, 1)
             attended = Attended(own_result, own_log_sums, states)
             query_grads.append(tiles.backward(own_grad, own_query, start, attended, key_grad, value_grad))
+            if sinks is not None:  # a sink's weight in the softmax is taken from the whole result
+                taken = (sinks[:, None] - own_log_sums).exp() * (own_grad * own_result).sum(-1, dtype=torch.float32)
+                sinks_grad = sinks_grad - taken.sum((0, 2))
         del tiles, whole_key, whole_value, pieces
         key_grad, value_grad = split.reduce_scatter(key_grad, value_grad)
-        return split.joined(query_grads), key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None, None
+        return split.joined(query_grads), key_grad.to(key.dtype), value_grad.to(value.dtype), sinks_grad, *[None] * 4

@@ -29,7 +29,9 @@ class Link:
 
     latency_s: float
     bytes_per_s: float
-    direct_bytes_per_s: float | None = None  # where it differs: of messages that go straight to their receivers
+    # Where they differ from a ring's.
+    all_to_all_bytes_per_s: float | None = None
+    all_reduce_bytes_per_s: float | None = None
 
     def seconds(self, move: Move, size_bytes: float, ranks: int) -> float:
         """The time of a collective, where ``size_bytes`` is the larger of a rank's input and output."""
@@ -38,7 +40,7 @@ class Link:
         # A ring sends all but a rank's own share once. An all-reduce is a reduce-scatter and then an all-gather.
         passes = 2 if move is Move.ALL_REDUCE else 1
         sent_bytes = passes * size_bytes * (ranks - 1) / ranks
-        rate = self.direct_bytes_per_s if move is Move.ALL_TO_ALL else None
+        rate = {Move.ALL_TO_ALL: self.all_to_all_bytes_per_s, Move.ALL_REDUCE: self.all_reduce_bytes_per_s}.get(move)
         return self.latency_s * (ranks - 1) + sent_bytes / (rate or self.bytes_per_s)
 
 

@@ -4,7 +4,7 @@ _target_: colo.planner.Cluster
 name: a100-40
 tflops_fp32: 19.5
 tflops_bf16: 312
-memory_gb: 39
+memory_gb: 39.5
 memory_gb_per_s: 1555
 op_overhead_us: 9
 devices_per_host: 8
@@ -12,8 +12,8 @@ intra_host_gb_per_s: 300
 intra_host_latency_us: 3
 inter_host_gb_per_s: 25
 inter_host_latency_us: 10
-fabric_gb_per_s: 6500
-efficiency: 0.8
-attention_efficiency: 0.37
-bandwidth_efficiency: 0.85
-overlap: 0.85
+fabric_gb_per_s: 9000
+efficiency: 0.72
+attention_efficiency: 0.34
+bandwidth_efficiency: 0.8
+overlap: 0.75

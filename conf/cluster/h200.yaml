@@ -12,8 +12,8 @@ intra_host_gb_per_s: 450
 intra_host_latency_us: 3
 inter_host_gb_per_s: 50
 inter_host_latency_us: 10
-fabric_gb_per_s: 6500
-efficiency: 0.68
-attention_efficiency: 0.25
-bandwidth_efficiency: 0.85
-overlap: 0.85
+fabric_gb_per_s: 9000
+efficiency: 0.62
+attention_efficiency: 0.23
+bandwidth_efficiency: 0.8
+overlap: 0.75

@@ -12,8 +12,8 @@ intra_host_gb_per_s: 31
 intra_host_latency_us: 10
 inter_host_gb_per_s: 1.25
 inter_host_latency_us: 10
-fabric_gb_per_s: 6500
+fabric_gb_per_s: 9000
 efficiency: 0.7
 attention_efficiency: 0.37
-bandwidth_efficiency: 0.85
-overlap: 0.85
+bandwidth_efficiency: 0.8
+overlap: 0.75

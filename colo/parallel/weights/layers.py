@@ -24,7 +24,13 @@ def linear(fetcher: Fetcher, x: Tensor, weight: ManagedWeight, bias: Tensor | No
     dtype = fetcher.product_dtype(otherwise=x.dtype)
     if bias is not None:
         bias = bias.to(dtype)
-    result = _ManagedLinear.apply(fetcher.register_use(weight), x, bias, fetcher, weight, transposed, dtype)
+    cast = fetcher.casts.cast(x, dtype) if dtype.itemsize == 2 else x.detach().to(dtype)
+    result = _ManagedLinear.apply(fetcher.register_use(weight), x, bias, cast, fetcher, weight, transposed)
+    # The product comes after the node has saved its input. Recomputing a block stops at the last thing that is saved,
+    # and so skips the block's last product.
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        matrix = fetcher.value(weight, dtype)
+        pool.product(as_rows(cast), matrix if transposed else matrix.T, bias, out=as_rows(result.detach()))
     if fetcher.bf16_activations and result.dtype is torch.float32:
         # Rounded now, so that backward sees the very values that forward used.
         rounded = pool.copy(result.detach(), torch.bfloat16)
@@ -73,7 +79,7 @@ def _to_keep(fetcher: Fetcher, x: Tensor) -> Tensor:
 
 
 class _ManagedLinear(torch.autograd.Function):
-    """Saves its input and not its weight, which backward fetches again."""
+    """Saves its input and not its weight, which backward fetches again. Its result is for its caller to fill."""
 
     @staticmethod
     def forward(
@@ -81,10 +87,10 @@ class _ManagedLinear(torch.autograd.Function):
         anchor: Tensor | None,
         x: Tensor,
         bias: Tensor | None,
+        cast: Tensor,  # x in the product's dtype
         fetcher: Fetcher,
         weight: ManagedWeight,
         transposed: bool,
-        dtype: torch.dtype,
     ) -> Tensor:
         ctx.fetcher = fetcher
         ctx.weight = weight
@@ -93,10 +99,9 @@ class _ManagedLinear(torch.autograd.Function):
         ctx.fp32_x_grad = x.is_cuda and x.dtype is torch.float32
         # A gated activation keeps its two operands anyway, so its result is computed again and not kept as well.
         ctx.remake, sources = hints.sources_of(x)
-        x = fetcher.casts.cast(x, dtype) if dtype.itemsize == 2 else x.to(dtype)
         if anchor is not None:
-            ctx.save_for_backward(*sources or [_to_keep(fetcher, x)])
-        return multiply(fetcher, x, weight, transposed, bias)
+            ctx.save_for_backward(*sources or [_to_keep(fetcher, x if cast.dtype is x.dtype else cast)])
+        return pool.empty((*x.shape[:-1], weight.used_shape[1 if transposed else 0]), cast)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -6,6 +6,7 @@ import math
 
 from torch import Tensor
 
+from colo import compat
 from colo.parallel.weights.collectives import WeightCollectives
 from colo.parallel.weights.gatherer import PendingGather
 from colo.parallel.weights.managed_weight import ManagedWeight
@@ -27,18 +28,23 @@ class Prefetcher:
     def __init__(self, collectives: WeightCollectives) -> None:
         self._collectives = collectives
         self._traces: dict[bool, list[ManagedWeight]] = {}  # one for training, and one for evaluation
+        self._needed_again: dict[bool, dict[int, int]] = {}  # for each, as `_next_needed_again`
         self.begin_step(training=True)
 
     def begin_step(self, training: bool) -> None:
         self._training = training
         self._trace = self._traces.get(training, [])
         self._next_trace: list[ManagedWeight] = []
+        # A recomputed block's backward follows at once, so its weights stay. This has the later use for the earlier.
+        self._next_needed_again: dict[int, int] = {}
+        self._uses_in_this_backward: dict[ManagedWeight, int] = {}
         self._gathers: dict[ManagedWeight, PendingGather] = {}
         self._last_use: dict[ManagedWeight, float] = {}  # the position after which each gathered weight is freed
         self._cursor = self._bucket_start = self._horizon = 0
 
     def finish_step(self) -> None:
         self._traces[self._training] = self._next_trace
+        self._needed_again[self._training] = self._next_needed_again
         for weight in list(self._gathers):
             self._free(weight)
 
@@ -46,7 +52,7 @@ class Prefetcher:
         """The weight in `used_shape` and in its stored dtype. Its memory may be freed once the caller lets go."""
         if not self._collectives.needs_gather(weight):
             return self._collectives.gatherer.shard_on_device(weight)
-        self._next_trace.append(weight)
+        self._note_use(weight)
         position = self._position_of(weight)
         if position != _UNFORESEEN:
             self._advance_to(position)
@@ -64,6 +70,17 @@ class Prefetcher:
         """This step will not use the weight again, so even one that is gathered once a step can go."""
         if weight.layout.kept and weight in self._gathers:
             self._free(weight)
+
+    def _note_use(self, weight: ManagedWeight) -> None:
+        position = len(self._next_trace)
+        self._next_trace.append(weight)
+        if not compat.in_backward():
+            self._uses_in_this_backward.clear()
+            return
+        earlier = self._uses_in_this_backward.get(weight)
+        if earlier is not None and position - earlier < _LOOKAHEAD:
+            self._next_needed_again[earlier] = position
+        self._uses_in_this_backward[weight] = position
 
     def _position_of(self, weight: ManagedWeight) -> int:
         """Where the trace next has this weight."""
@@ -102,8 +119,9 @@ class Prefetcher:
         missing = [weight for weight in last_uses if weight not in self._gathers]
         if missing:
             self._gathers.update(self._collectives.gather(missing))
+        needed_again = self._needed_again.get(self._training, {})
         for weight, position in last_uses.items():
-            self._last_use[weight] = math.inf if weight.layout.kept else position
+            self._last_use[weight] = math.inf if weight.layout.kept else needed_again.get(position, position)
 
     def _free(self, weight: ManagedWeight) -> None:
         self._gathers.pop(weight).free(weight)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from colo import compat
 from colo.planner.graph import Graph, Operator, Value, substitute
+from colo.reparam import Reparameterization
 from colo.tensor.modules import find_blocks
 from colo.tensor.python_state import fingerprint
 
@@ -157,7 +158,9 @@ def _copied(body: list[Operator], copies: dict[Value, Value], original: str, pat
 
 
 def _are_alike(first: Any, second: Any) -> bool:
-    """A block may keep helper modules in a dict, where they are not its members. Those go by their content."""
+    """A block may keep settings in objects of its own, and helper modules in a dict. Those go by their content."""
+    if isinstance(first, Reparameterization) and type(first) is type(second):
+        return _is_of_a_library(type(first)) and _are_alike(vars(first), vars(second))
     if isinstance(first, nn.Module) and type(first) is type(second) and first is not second:
         return next(first.children(), None) is None and _are_alike(vars(first), vars(second))
     if isinstance(first, dict) and isinstance(second, dict):
@@ -171,10 +174,13 @@ def _joined(path: str, member: str) -> str:
 
 def _is_library_code(block: nn.Module) -> bool:
     for module in block.modules():
-        homes = [kind.__module__ for kind in type(module).__mro__] + [type(module).forward.__module__]
-        if "forward" in vars(module) or any(home.partition(".")[0] not in _LIBRARIES for home in homes):
+        if "forward" in vars(module) or not _is_of_a_library(*type(module).__mro__, type(module).forward):
             return False
     return True
+
+
+def _is_of_a_library(*code: Any) -> bool:
+    return all(str(each.__module__).partition(".")[0] in _LIBRARIES for each in code)
 
 
 def _tensors_of(block: nn.Module) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from colo.planner.capture import experts, fusions
+from colo.planner.capture import experts, fusions, sinks
 from colo.planner.capture.annotations import annotate, find_sections
 from colo.planner.capture.builder import made_by
 from colo.planner.capture.frozen_pass import interleave_frozen_pass
@@ -22,14 +22,17 @@ def tidy(graph: Graph) -> Graph:
     annotate(graph)
     _drop_idle_widening(graph)
     _share_fixed_values(graph)
-    rewrite(graph, _grouped_heads)
-    rewrite(graph, MaskReader(graph))
+    _simplify_attention(graph)
     annotate(graph)
     return graph
 
 
 def fuse(graph: Graph) -> Graph:
     """Make a tidy graph, in place, what a plan runs."""
+    if any(operator.family == "aten.softmax" and operator.output.ndim == 4 for operator in graph.operators):
+        rewrite(graph, sinks.attention_with_sinks)
+        annotate(graph)
+        _simplify_attention(graph)
     rewrite(graph, fusions.low_rank_apart)
     if any(operator.target == "colo.experts" for operator in graph.operators):
         rewrite(graph, experts.low_rank_experts)
@@ -44,6 +47,11 @@ def fuse(graph: Graph) -> Graph:
     interleave_frozen_pass(graph)
     find_sections(graph)
     return graph
+
+
+def _simplify_attention(graph: Graph) -> None:
+    rewrite(graph, _grouped_heads)
+    rewrite(graph, MaskReader(graph))
 
 
 def _drop_idle_widening(graph: Graph) -> None:

@@ -20,9 +20,10 @@ _LOCAL_EFFICIENCY = 0.85  # the rates are measured with warm caches, and with no
 _NETWORK_LATENCY_US = 50.0
 _USABLE_SHARE_OF_RAM = 0.9
 # What a GPU cannot spend on tensors: two fixed amounts, and then what the allocator loses between its blocks.
-_CUDA_CONTEXT_GB = 0.8
-_NCCL_GB = 1.2
-_UNFRAGMENTED_SHARE = 0.93
+_CUDA_CONTEXT_GB = 0.6
+_NCCL_GB = 1.0
+_UNFRAGMENTED_SHARE = 0.94
+_CROWDING_OF_A_TREE = 0.3  # against a ring's. Only an all-reduce can go up and down a tree of hosts
 _SHARES = ("efficiency", "attention_efficiency", "bandwidth_efficiency")
 
 
@@ -96,13 +97,13 @@ class Cluster:
         on_a_host = ranks / hosts
         card_rate = 1e9 * self.inter_host_gb_per_s * self.bandwidth_share
         seconds_a_byte = 1 / min(on_a_host * card_rate, inside_rate)
-        if self.fabric_gb_per_s:
-            seconds_a_byte += ranks / (1e9 * self.fabric_gb_per_s)
+        crowding_s = ranks / (1e9 * self.fabric_gb_per_s) if self.fabric_gb_per_s else 0.0
+        ring_rate, tree_rate = (1 / (seconds_a_byte + share * crowding_s) for share in (1, _CROWDING_OF_A_TREE))
         # An all-to-all has no ring, so all that leaves a host takes its sender's own card.
         direct_rate = min(card_rate * (ranks - 1) / (ranks - on_a_host), inside_rate)
         # Small messages go up and down a tree of hosts. A link's latency counts for each other member.
         latency_s = (on_a_host - 1) * inside_latency_s + 1e-6 * self.inter_host_latency_us * (2 * math.log2(hosts) - 1)
-        return Link(latency_s / (ranks - 1), 1 / seconds_a_byte, direct_rate)
+        return Link(latency_s / (ranks - 1), ring_rate, direct_rate, tree_rate)
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,6 @@ def _gpu_cluster(device_type: str) -> Cluster:
         inter_host_latency_us=max(figures["intra_host_latency_us"], _NETWORK_LATENCY_US),
         efficiency=_LOCAL_EFFICIENCY,
         attention_efficiency=_LOCAL_EFFICIENCY / 2,
-        overlap=0.85,
+        overlap=0.75,
         **figures,
     )

@@ -90,5 +90,6 @@ class PricedWeight(Cost):
     kept_bytes: float  # the gathered weight, from its first use in a step to its last
     unreduced_bytes: float  # its gradient, between micro-batches
     gathered_bytes: float  # the gathered weight and the prefetched bucket, only while it is in use
+    recomputing_bytes: float  # the gathered weight, from its block's recomputation to its backward
     reducing_bytes: float  # the collective's buffers, only while its gradient is reduced
     updating_bytes: float  # whole copies on the rank that owns it, only while it is updated

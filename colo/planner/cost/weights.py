@@ -76,8 +76,10 @@ class WeightPricing:
             kept_bytes=used * itemsize if layout.kept else 0,
             unreduced_bytes=unreduced * _FP32_BYTES,
             gathered_bytes=self._gathered_bytes(layout, used, itemsize),
+            recomputing_bytes=used * itemsize if layout.streams or self._offloaded else 0,
             reducing_bytes=self._reducing_bytes(layout, stored, used) if trains else 0,
             updating_bytes=0,
+            is_repeated=False,  # recomputation gathers it for backward too
         )
         self._add_collectives(priced, stored, itemsize, uses, trains)
         self._add_packing(priced, used)

@@ -12,7 +12,7 @@ from colo.kernels.context import is_balanced_by_swapping
 from colo.planner.graph import Operator, Value, is_length
 from colo.planner.handlers.base import OperatorHandler, Site, Strategy, register_handler
 from colo.planner.handlers.labels import Labels, broadcast, by_label
-from colo.tensor import REPLICATED, Shard
+from colo.tensor import PARTIAL_GRAD, Shard
 from colo.tensor.moves import Move
 
 _FLASH_BLOCK = 128  # queries
@@ -39,10 +39,10 @@ class AttentionHandler(OperatorHandler):
         inputs = [like_query, broadcast(key, like_key), broadcast(op["value"], like_key)]
         if op["mask"]:
             inputs.append(broadcast(op["mask"], like_query))
-        for value in op.inputs[len(inputs) :]:  # the parts of a rule
-            inputs.append([0] + [None] * (value.ndim - 1))
+        for value in op.inputs[len(inputs) :]:  # sinks, and the parts of a rule
+            inputs.append(["heads"] if value is op["sinks"] else [0] + [None] * (value.ndim - 1))
         if _can_split_sequence(op):
-            yield Strategy(_SEQUENCE, (Shard(2),) * 3 + (REPLICATED,) * (len(inputs) - 3), Shard(2))
+            yield Strategy(_SEQUENCE, (Shard(2),) * 3 + (PARTIAL_GRAD,) * (len(inputs) - 3), Shard(2))
         for strategy in by_label(op, inputs, [like_query]):
             if strategy.name == "split heads" and key.shape[-3] not in (1, query.shape[-3]):
                 # Grouped-query attention: a rank must have whole groups, each with its key-value head.
@@ -53,7 +53,7 @@ class AttentionHandler(OperatorHandler):
     def flops(self, site: Site) -> float:
         op = site.op
         keys: float = site.sizes.shape(op["key"])[-2]
-        is_one_masked_tile = _has_rule(op) and keys <= TILE and not _sequence_axes(site)
+        is_one_masked_tile = _has_rule(op) and keys <= TILE and not _sequence_axes(site) and not op["sinks"]
         if op["causal"] and not is_one_masked_tile:  # the kernels skip the scores that no query sees
             window = min(op["sliding_window"] or keys, keys)
             keys = window - window**2 / (2 * keys)

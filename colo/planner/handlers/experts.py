@@ -18,9 +18,10 @@ from colo.tensor.spec import Placement
 _OF_TOKENS = ("x", "chosen", "gates")
 _MATRICES = ("up", "down", "up_first", "up_second", "down_first", "down_second")
 _OF_EXPERTS = (*_MATRICES, "up_bias", "down_bias")
-# The passes over a row's operands besides those of the products: to sort, to activate and to add up.
-_PASSES_OVER_ROWS = 4
-_UNEVEN_LOAD = 0.5  # the standard deviation of an expert's tokens over their mean. It is an estimate
+# The passes over the rows besides those of the products. Rows that are exchanged are sorted once more each way.
+_PASSES_TO_SORT = 2.5
+_PASSES_TO_ACTIVATE = 4
+_UNEVEN_LOAD = 0.3  # the standard deviation of an expert's tokens over their mean. It is an estimate
 
 
 def exchanges_tokens(strategy: Strategy) -> bool:
@@ -74,9 +75,9 @@ class ExpertsHandler(OperatorHandler):
         return kept, 2 * inner + 2 * outer + weight_gradient
 
     def extra_traffic(self, site: Site) -> float:
-        passes = _PASSES_OVER_ROWS + (4 if _exchanging_axes(site) else 0)  # which sorts the rows once more each way
         inner, outer = _widths(site)
-        return _rows(site) * site.product_itemsize * (_PASSES_OVER_ROWS * inner + passes * outer)
+        over_tokens = _PASSES_TO_SORT + (_PASSES_TO_SORT if _exchanging_axes(site) else 0)
+        return _rows(site) * site.product_itemsize * (_PASSES_TO_ACTIVATE * inner + over_tokens * outer)
 
     def collectives(self, site: Site) -> list[tuple[Move, int, int, bool]]:
         """Each way in each pass. The gates and the counts go too, in messages that are small."""

@@ -23,11 +23,13 @@ MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "workspace")
 class MemoryPeak(NamedTuple):
     """A moment at which a device may be fullest.
 
-    There are two. When backward starts, a device holds all activations. When it ends, it holds all gradients.
+    When backward starts, a device holds all activations. When it ends, it holds all gradients. In between, it may hold
+    all of a block that it is ``recomputing``.
     """
 
     position: int
     after_backward: bool
+    recomputing: bool = False
 
 
 class Workspace(NamedTuple):
@@ -59,6 +61,8 @@ class Accounts:
         for position in range(self.positions):
             self.peaks.append(MemoryPeak(position, after_backward=False))
             self.peaks.append(MemoryPeak(position, after_backward=True))
+        for position in sorted({self.position_of(segment) for segment in recomputed}):
+            self.peaks.append(MemoryPeak(position, after_backward=False, recomputing=True))
 
     def position_of(self, segment: int) -> int:
         return self.stages[segment] % self.positions
@@ -118,6 +122,10 @@ class Accounts:
             if peak.after_backward:
                 return {}
             checkpoints = self._checkpoints[peak.position].get(node, 0)
+            if peak.recomputing and node in self._live[peak.position]:
+                copies += 1
+            elif peak.recomputing and copies and node.first_segments[0] > self._last_recomputed[peak.position]:
+                copies -= 1  # backward has been here already
             return {"activations": copies * option.forward_memory.activation + checkpoints * option.output_bytes}
 
         if peak.after_backward:
@@ -127,8 +135,9 @@ class Accounts:
             weight_bytes = option.weight_bytes + option.kept_bytes
             # Only an earlier micro-batch can have left a gradient by now.
             gradient_bytes = option.unreduced_bytes if self.micro_batches > 1 else 0
+        is_live = peak.recomputing and node in self._live[peak.position]
         return {
-            "weights": copies * weight_bytes,
+            "weights": copies * weight_bytes + is_live * option.recomputing_bytes,
             "optimizer": copies * option.optimizer_bytes,
             "gradients": copies * gradient_bytes,
         }
@@ -144,7 +153,8 @@ class Accounts:
         weights = [node for node in self.space.weights if node in self._copies[peak.position]]
         if peak.after_backward:
             return [Workspace(weights, _reducing_bytes)]
-        operators = [node for node in self.space.operators if node in self._copies[peak.position]]
+        at_work = self._live if peak.recomputing else self._copies
+        operators = [node for node in self.space.operators if node in at_work[peak.position]]
         return [Workspace(operators, _backward_bytes), Workspace(weights, _gathered_bytes)]
 
     def micro_batches_held(self, segment: int) -> int:
@@ -156,8 +166,6 @@ class Accounts:
         """For each position, the nodes that it has, and how many copies of their activations or state at most."""
         segments = self.space.segments
         by_kind: list[Counter[int]] = [Counter() for _ in range(self.positions)]
-        # Recomputed blocks have their activations one at a time, so only the longest on each position counts.
-        longest: dict[int, int] = {}
         for number, segment in enumerate(segments):
             position = self.position_of(number)
             if number not in self.recomputed:
@@ -165,11 +173,6 @@ class Accounts:
             else:
                 # A weight gradient that is put off holds its operands, which are about as large as the activations.
                 by_kind[position][segment.kind] += self.timetable.put_off[self.stages[number]]
-                longest.setdefault(position, number)
-                if len(segment.operators) > len(segments[longest[position]].operators):
-                    longest[position] = number
-        for position, number in longest.items():
-            by_kind[position][segments[number].kind] += 1
 
         copies: list[dict[Node, int]] = [{} for _ in range(self.positions)]
         for node in self.space.operators:
@@ -185,6 +188,21 @@ class Accounts:
             for position, count in Counter(holders).items():
                 copies[position][weight] = count
         return copies
+
+    @functools.cached_property
+    def _live(self) -> dict[int, set[Node]]:
+        """For each position that recomputes, the nodes of its longest such block. It has only one block's at a time."""
+        segments = self.space.segments
+        by_length = sorted(self.recomputed, key=lambda number: (len(segments[number].operators), number))
+        live = {}
+        for position, number in {self.position_of(number): number for number in by_length}.items():
+            weights = [value for value in segments[number].inputs if value.kind == "weight"]
+            live[position] = set(map(self.space.node_of, (*segments[number].operators, *weights)))
+        return live
+
+    @functools.cached_property
+    def _last_recomputed(self) -> dict[int, int]:
+        return {self.position_of(number): number for number in sorted(self.recomputed)}
 
     @functools.cached_property
     def _checkpoints(self) -> list[Counter[Node]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from colo.planner.search.accounts import Accounts, MemoryPeak
+from colo.planner.search.accounts import Accounts
 from colo.planner.search.nodes import Choices
 
 
@@ -27,7 +27,8 @@ def recomputing_enough(accounts: Accounts, choices: Choices, budget: float) -> A
     while True:
         recomputed = set(accounts.recomputed)
         for position, blocks in enumerate(waiting):
-            excess = accounts.bytes_at(choices, MemoryPeak(position, after_backward=False)) - budget if blocks else 0
+            peaks = [peak for peak in accounts.peaks if peak.position == position and not peak.after_backward]
+            excess = max(accounts.bytes_at(choices, peak) for peak in peaks) - budget if blocks else 0
             if excess <= 0:
                 blocks.clear()
             while excess > 0 and blocks:

@@ -40,6 +40,11 @@ class Work:
         for name, seconds in vars(other).items():
             own[name] += seconds
 
+    def bring_to_the_foreground(self) -> None:
+        """Of the traffic that a step has only once."""
+        self.step_s += self.background_first_s + self.background_last_s
+        self.background_first_s = self.background_last_s = 0.0
+
     def add_cost(self, cost: Cost, recomputed: bool) -> None:
         again = recomputed and cost.is_repeated
         self.forward_s += cost.forward_s
@@ -69,6 +74,11 @@ class SegmentWork:
             for segment in segments:
                 self.plain[segment].add(plain)
                 self.recomputed[segment].add(recomputed)
+
+        # Nothing runs before the first weights have come, or after their gradients have left.
+        first = next((number for number, segment in enumerate(space.segments) if segment.has_weights), 0)
+        self.plain[first].bring_to_the_foreground()
+        self.recomputed[first].bring_to_the_foreground()
 
         self.handed_bytes = []  # for each segment, the size of the activations that it takes from earlier ones
         for values in space.outline.handed_over:
