@@ -52,7 +52,9 @@ def _published(rows: list[Row], changes: dict[str, float], _sample: int) -> str:
     errors: dict[bool, list[float]] = {False: [], True: []}
     for row, found in zip(rows, _predictions(predict_published, rows, changes), strict=True):
         measured = float(row["tokens_per_s_per_gpu"])
-        is_held_out = bool(row["experts"])  # their trainers have fused kernels for experts, so nothing is fitted to them
+        is_held_out = bool(
+            row["experts"]
+        )  # their trainers have fused kernels for experts, so nothing is fitted to them
         if found is None:
             lines.append([row["id"], is_held_out, f"{measured:,.0f}", "does not fit", "", "", ""])
             errors[is_held_out].append(math.inf)
@@ -61,7 +63,15 @@ def _published(rows: list[Row], changes: dict[str, float], _sample: int) -> str:
         errors[is_held_out].append(abs(error))
         speed = f"{measured:,.0f}", f"{found.tokens_per_s_per_gpu:,.0f}", f"{error:+.0%}"
         lines.append([row["id"], is_held_out, *speed, f"{found.memory_bytes / GIB:.0f}", found.recomputed])
-    header = ["Run", "Left out of the fit", "Tokens a second a GPU", "Predicted", "Error", "Predicted GiB", "Blocks recomputed"]
+    header = [
+        "Run",
+        "Left out of the fit",
+        "Tokens a second a GPU",
+        "Predicted",
+        "Error",
+        "Predicted GiB",
+        "Blocks recomputed",
+    ]
     groups = {"All": errors[False] + errors[True], "Fitted": errors[False], "Left out": errors[True]}
     summary = [
         f"{name}: {len(sizes)} runs, median error {statistics.median(sizes):.0%}, worst {max(sizes):.0%}."

@@ -10,11 +10,12 @@ PACKAGE = Path(__file__).parents[1] / "colo"
 SOURCES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 # Names with an underscore that belong to Python's own library, or to Hydra.
 NOT_TORCH = {"_replace", "_asdict", "_fields", "_exit", "_actions", "_clear", "_run_exitfuncs", "_current_frames"}
-# colo/models reads what transformers keeps on a model.
+# colo reads what transformers keeps on a model.
 TRANSFORMERS = {
     *("_from_model_config", "_init_weights", "_model_mapping", "_weight_conversions"),
     *("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
     *("_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save"),
+    "_apply_gate",
 }
 
 

@@ -121,6 +121,8 @@ def _pipelines(inputs: PlanInputs, graphs: Graphs) -> Iterator[tuple[int, Sequen
 
 def _keeps_rows_apart(graph: Graph) -> bool:
     """Whether each row goes through the model by itself, until the rows' losses are added up."""
+    if ROWS not in graph.example.bindings:
+        return False  # its code takes the number of rows for a fixed one
     for op in graph.operators:
         if op.family == "colo.batch_norm" or (op.family == "aten.histc" and op.output.varies):
             return False

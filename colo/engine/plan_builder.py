@@ -30,6 +30,7 @@ from colo.planner.search.solver import Solved, Solver
 from colo.tensor.modules import find_blocks
 
 _EAGER_STRATEGIES = {kind.name: kind for kind in (DDP, Zero, FSDP)}
+_WORTH_THE_GRAPH = 1.2  # a graph is exact for more models than their own forward is, so it may be so much slower
 
 
 class DoesNotFit(ColoError):
@@ -76,6 +77,8 @@ class PlanBuilder:
         if isinstance(parallel, Auto) or (setup.parallel.memory_gb and not predict):
             self._require_fit(parallel, solved.estimate)
         plan = self._program_plan(parallel, solved) if runs_a_program else self._eager_plan(parallel, solved)
+        if solved.fallbacks and parallel.name == "auto" and not self._saved and not setup.pipeline:
+            plan = self._or_without_its_graph(plan, solved.estimate.step_s)
         if predict:
             plan.alternatives = self.alternatives()
         return plan
@@ -111,6 +114,27 @@ class PlanBuilder:
             "Raise it, or use more ranks, shorter rows, precision=bf16, reparam=lora or offload."
         )
 
+    def _or_without_its_graph(self, plan: Plan, step_s: float) -> Plan:
+        """Every rank repeats an operator that has no handler. If that costs much, `ddp` or `zero` is faster."""
+        if self._inputs.whole_weights or self._setup.recompute == "selective":
+            return plan
+        memory_gb = self._inputs.budget_bytes / 2**30
+        rivals = [self._at_its_best(kind(memory_gb=memory_gb)) for kind in (DDP, Zero)]
+        inputs, best = min(rivals, key=lambda pair: self._badness(pair[1]))
+        if best.memory_bytes > self._inputs.budget_bytes or _WORTH_THE_GRAPH * best.step_s > step_s:
+            return plan
+        eager = PlanBuilder(self._model, inputs, self._graphs).build(predict=False)
+        eager.fallbacks = plan.fallbacks
+        eager.note = (
+            f"Running as parallel={eager.parallel}, which is predicted to be {step_s / best.step_s:.1f} times as fast "
+            f"as a split graph, because no handler splits {plan.fallbacks[0]}."
+        )
+        return eager
+
+    def _badness(self, rival: Rival) -> tuple[float, float]:
+        """A sort key. Those that fit come first, by their time, and then the others, by their memory."""
+        return max(rival.memory_bytes, self._inputs.budget_bytes), rival.step_s
+
     def alternatives(self) -> dict[str, Rival | str]:
         """The usual strategies, each with its own best recomputation and micro-batches, or why one has no price."""
         setup = self._setup
@@ -128,12 +152,12 @@ class PlanBuilder:
                 alternatives[other.name] = "the last axis has one rank"
                 continue
             try:
-                alternatives[other.name] = self._at_its_best(other)
+                _, alternatives[other.name] = self._at_its_best(other)
             except ColoError as refusal:
                 alternatives[other.name] = str(refusal).partition(". ")[0]
         return alternatives
 
-    def _at_its_best(self, parallel: Parallel) -> Rival:
+    def _at_its_best(self, parallel: Parallel) -> tuple[PlanInputs, Rival]:
         settings = [self._setup.recompute]
         if not isinstance(parallel, Auto):  # it recomputes all blocks or none
             settings = [self._setup.recomputes] if self._setup.recompute else [False, True]
@@ -142,8 +166,8 @@ class PlanBuilder:
             inputs = self._inputs.with_setup(parallel=parallel, recompute=recompute)
             solved = self._solve(inputs)
             overrides = overrides_of(inputs.setup, solved.timetable.micro_batches)
-            rivals.append(Rival(overrides, solved.estimate.step_s, solved.estimate.memory_bytes))
-        return min(rivals, key=lambda rival: (max(rival.memory_bytes, self._inputs.budget_bytes), rival.step_s))
+            rivals.append((inputs, Rival(overrides, solved.estimate.step_s, solved.estimate.memory_bytes)))
+        return min(rivals, key=lambda pair: self._badness(pair[1]))
 
     def _without_graph(self, parallel: Parallel, reason: CaptureError) -> Plan:
         """An eager plan that says why it has no graph, or a refusal if the settings cannot do without one."""

@@ -33,7 +33,7 @@ from colo.models.paired import add_reference, add_teacher
 from colo.optim import Schedule
 from colo.planner.plan import Plan
 from colo.precision.update import OptimizerFactory
-from colo.tasks import DPO, Custom, Distill, Task, example_batch, load_corpus
+from colo.tasks import DPO, CustomTask, Distill, Task, example_batch, load_corpus
 from colo.tasks.preview import show_corpus
 from colo.tasks.prompts import encode_prompts
 from colo.tracking import WandB
@@ -152,7 +152,7 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
 
 def show_plan(job: Job) -> dict[str, Any]:
     """`mode=plan`: prints the plan, saves it as plan.json and returns its content."""
-    if job.data.path is None and not isinstance(job.task, Custom):
+    if job.data.path is None and not isinstance(job.task, CustomTask):
         corpus = None
         batch = example_batch(job.data, job.task, job.model, job.train.batch_size)
     else:

@@ -197,7 +197,7 @@ class Timetable:
 
         That is the position of another pass, and its place in that row.
         """
-        order = []
+        order: list[tuple[int, str, int, tuple[int, int] | None]] = []
         made_by: dict[Message, tuple[int, int]] = {}
         done = [0] * len(self.rows)
         while len(order) < sum(map(len, self.rows)):

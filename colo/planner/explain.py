@@ -78,7 +78,7 @@ def _overview(plan: PlanData) -> str:
 
 def in_full(plan: PlanData) -> str:
     parts = [summary(plan), _overview(plan)]
-    if plan.runners_up:
+    if plan.runners_up is not None:
         others = [(time_text(each.step_s), size_text(each.memory_bytes), each.overrides) for each in plan.runners_up]
         parts.append(_table("Runners-up", ("step", "memory", "layout"), others))
     parts += [_weights_table(plan), _LEGEND]
@@ -89,7 +89,7 @@ def in_full(plan: PlanData) -> str:
             parts.append(_stages_table(plan.estimate))
     if plan.recomputed:
         parts.append(f"Recomputed: {_span(plan.recomputed)}")
-    if plan.program:
+    if plan.program or plan.fallbacks:
         rows = [(fallback,) for fallback in _distinct_fallbacks(plan)]
         parts.append(_table("Operators that run replicated for want of a handler", (), rows))
     if plan.alternatives:

@@ -72,7 +72,7 @@ class PlanData:
     command: str = ""  # the overrides that give this layout
     assumed: Assumed = field(default_factory=Assumed)
     alternatives: dict[str, Rival | str] = field(default_factory=dict)  # by strategy, or why there is no estimate
-    runners_up: list[Rival] = field(default_factory=list)  # under mesh=auto
+    runners_up: list[Rival] | None = None  # under mesh=auto. Much slower ones are left out
     advice: str | None = None  # of a faster mesh
     fallbacks: list[str] = field(default_factory=list)  # the operators that run replicated for want of a handler
     split_when_used: set[str] = field(default_factory=set)  # the weights of which no operator needs the whole

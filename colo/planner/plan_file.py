@@ -54,7 +54,7 @@ def to_dict(plan: PlanData) -> dict[str, Any]:
         "communication": [],
         "stages": [],
         "alternatives": {},
-        "runners_up": [{"command": rival.overrides, **_predictions(rival)} for rival in plan.runners_up],
+        "runners_up": [{"command": rival.overrides, **_predictions(rival)} for rival in plan.runners_up or ()],
         "parameters": {name: _parameter(plan.entries[name], layout) for name, layout in plan.layouts.items()},
         "operators": strategy_names(plan),
     }

@@ -8,7 +8,7 @@ A conversation becomes ids and targets in `chat.py`.
 
 from colo.tasks.base import Task
 from colo.tasks.classification import ImageClassification, TextClassification
-from colo.tasks.custom import Custom
+from colo.tasks.custom import CustomTask
 from colo.tasks.language import CausalLM, MaskedLM, Seq2Seq
 from colo.tasks.loading import example_batch, load_corpus
 from colo.tasks.paired import DPO, Distill
@@ -17,7 +17,7 @@ from colo.tasks.tagging import TokenClassification
 __all__ = [
     "DPO",
     "CausalLM",
-    "Custom",
+    "CustomTask",
     "Distill",
     "ImageClassification",
     "MaskedLM",

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _DATA_KEYS_USED = ("shuffle", "val_fraction", "cache_dir")
 
 
-class Custom(Task):
+class CustomTask(Task):
     """The model is called with each collated batch, and returns its mean loss.
 
     `dataset` and `val_dataset` are map-style datasets, or functions that make one. `collate` makes a batch of a list

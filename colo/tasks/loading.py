@@ -16,7 +16,7 @@ from colo.errors import ColoError
 from colo.tasks.base import Batch, Label, Model, ModelLimits, Task
 from colo.tasks.choices import PACKED_SEQ_LEN, choose_encodings, choose_seq_len
 from colo.tasks.classification import ImageClassification, TextClassification
-from colo.tasks.custom import Custom
+from colo.tasks.custom import CustomTask
 from colo.tasks.inputs import CachedInput, Input, ShardInput, holds_shards
 from colo.tasks.labels import number_classes
 from colo.tasks.language import MaskedLM
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 def load_corpus(data: Data, task: Task, model: Model, seed: int) -> Corpus:
     """Check the data, and encode it unless the cache has it. Any number of processes may call this at once."""
-    if isinstance(task, Custom):
+    if isinstance(task, CustomTask):
         return task.load(data, model, seed)
     if data.mix is None:
         return _load_each(data, [data], task, model, seed)[0]

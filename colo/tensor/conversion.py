@@ -120,9 +120,8 @@ class Conversion:
             case Move.ALL_REDUCE:
                 return group.sum_of
             case Move.MASK:
-                if group.index == 0:
-                    return lambda whole: whole
-                return torch.zeros_like
+                # A copy, or the first rank alone would hold a gathered weight, and gather it again for backward.
+                return torch.clone if group.index == 0 else torch.zeros_like
             case Move.ALL_GATHER:
                 old = self._split(step.before, step.axis)
                 return lambda part: group.all_gather([part], [old])

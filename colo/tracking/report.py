@@ -13,7 +13,7 @@ from colo.tracking.figures import HEADLINE, points_of, text_of, title_of, traini
 from colo.tracking.files import read_json, read_metrics, read_samples, write_text
 from colo.tracking.page import chart_grid, page, preformatted, status_label, tiles
 
-_PLAN_FIGURES = ("predicted_step_s", "predicted_memory_mib", "stored_sharded_fraction", "compute_sharded_fraction")
+_PLAN_FIGURES = ("stored_sharded_fraction", "compute_sharded_fraction")
 # The charts that say how the model does come first. Any that a model's own figures get follow, and then these.
 _QUALITY_CHARTS = {"perplexity": "Perplexity", "accuracy": "Accuracy", "token_accuracy": "Token accuracy"}
 _TRAINING_CHARTS = {
@@ -51,7 +51,8 @@ def write_run_report(run_dir: Path, config: dict[str, Any], plan_text: str) -> P
     body.append(_latest_samples(read_samples(run_dir)))
     if summary.get("sample"):
         body.append(f"<h2>Sample</h2>{preformatted(summary['sample'], wrap=True)}")
-    body.append(f"<h2>Plan</h2>{_figure_tiles(plan, _PLAN_FIGURES)}{preformatted(plan_text)}")
+    body.append(f"<h2>Plan</h2>{_beside_the_measured(plan, summary)}")
+    body.append(_figure_tiles(plan, _PLAN_FIGURES) + preformatted(plan_text))
     config_text = "\n".join(_config_lines(config))
     body.append(f"<details><summary>Config</summary>{preformatted(config_text)}</details>")
 
@@ -133,6 +134,18 @@ def _latest_samples(samples: list[dict[str, Any]]) -> str:
             prompt, completion = escape(str(sample["prompt"])), escape(str(sample["completion"]))
             html += f'<pre class="wrap sample"><span>{prompt}</span>{completion}</pre>'
     return html
+
+
+def _beside_the_measured(plan: dict[str, Any], summary: dict[str, Any]) -> str:
+    """Each prediction, and then what the run showed. A CPU rank's measured memory has the process's own too."""
+    pairs = {"predicted_step_s": "step_s", "predicted_memory_mib": "peak_memory_mib"}
+    values = {}
+    for predicted, measured in pairs.items():
+        if plan.get(predicted):
+            values[title_of(predicted)] = text_of(predicted, plan[predicted])
+            if summary.get(measured):
+                values[f"Measured {title_of(measured).lower()}"] = text_of(measured, summary[measured])
+    return tiles(values) if values else ""
 
 
 def _figure_tiles(values: dict[str, Any], keys: Sequence[str]) -> str:

@@ -1,2 +1,2 @@
-_target_: colo.tasks.Custom
+_target_: colo.tasks.CustomTask
 dataset: ???

@@ -21,6 +21,9 @@ NEEDS = {
     "model=hf": ["model.name=x"],
     "model=custom": CUSTOM[1:],
     "parallel=tp": ["mesh=1x2"],
+    "parallel=ep": ["mesh=1x2"],
+    "parallel=cp": ["mesh=1x2"],
+    "parallel=manual": ["parallel.axes=[shard,tensor]"],
     "optim=custom": ["optim._target_=torch.optim.RMSprop"],
 }
 
@@ -168,7 +171,7 @@ def test_cfg_job_prints_every_key_and_help_every_group(tmp_path):
     assert config["data"].keys() >= {"path", "val_path", "val_fraction", "seq_len", "shuffle", "tokenizer"}
     assert config["parallel"].keys() >= {"memory_gb", "plan"}
     helped = run_cli("--help", cwd=tmp_path)
-    assert helped.returncode == 0 and "parallel: auto, ddp, fsdp, tp, zero" in helped.output
+    assert helped.returncode == 0 and "parallel: auto, cp, ddp, ep, fsdp, manual, tp, zero" in helped.output
     assert list(tmp_path.iterdir()) == []
 
 

@@ -13,7 +13,7 @@ from colo import ColoError, models
 from colo.checkpoint import CheckpointSettings
 from colo.data import Data
 from colo.job import get_ready
-from colo.tasks import Custom
+from colo.tasks import CustomTask
 from examples import contrastive
 from tests.cli_harness import ROOT, run_cli, start_cli, wait_for
 from tests.job.jobs import exported, metrics, run, summary_of
@@ -25,7 +25,7 @@ OWN = "tests.objectives.own"
 
 
 def own_job(folder, layout, task=None, train=None, model=own.Reader, **settings):
-    task = task or Custom(own.Series, functools.partial(own.Series, 7), own.pad)
+    task = task or CustomTask(own.Series, functools.partial(own.Series, 7), own.pad)
     return job_for(folder, models.Custom(model), task, Data(), layout, {"steps": 4, **(train or {})}, **settings)
 
 
@@ -58,18 +58,18 @@ def test_padded_rows_with_noise_train_as_on_one_device(tmp_path, layout):
 
 @pytest.mark.parametrize("collate", [own.pad_with_noise, own.pad_and_mix])
 def test_a_collate_function_that_draws_or_mixes_gets_the_whole_batch(tmp_path, caplog, collate):
-    assert_matches_a_plain_loop(own_job(tmp_path, "ddp", Custom(own.Series, collate=collate)), own.Reader)
+    assert_matches_a_plain_loop(own_job(tmp_path, "ddp", CustomTask(own.Series, collate=collate)), own.Reader)
     assert "every rank loads the whole batch" in caplog.text
 
 
 @pytest.mark.parametrize("layout", ["auto", "tp"])
 def test_negatives_span_the_global_batch(tmp_path, layout):
-    job = own_job(tmp_path, layout, Custom(contrastive.pairs), model=contrastive.TwoTowers)
+    job = own_job(tmp_path, layout, CustomTask(contrastive.pairs), model=contrastive.TwoTowers)
     assert_matches_a_plain_loop(job, contrastive.TwoTowers)
 
 
 def test_each_rank_reads_only_its_own_rows_and_an_epoch_has_each_once(tmp_path):
-    task = Custom(functools.partial(own.Series, 24, tmp_path / "read"), collate=own.pad)
+    task = CustomTask(functools.partial(own.Series, 24, tmp_path / "read"), collate=own.pad)
     run(own_job(tmp_path, "ddp", task))
     # Before those, a rank reads the example that the engine is prepared with.
     read = [list(map(int, (tmp_path / f"read.{rank}").read_text().split())) for rank in range(2)]
@@ -142,13 +142,13 @@ def test_an_error_in_users_code_shows_their_traceback_first_and_leaves_no_orphan
 @pytest.mark.parametrize(
     ("task", "data", "cause"),
     [
-        (Custom(own.Series), Data(), "cannot be stacked"),
-        (Custom(own.Series, collate=own.join), Data(), "no one dimension that counts the rows"),
-        (Custom(functools.partial(iter, [1])), Data(), "map-style"),
-        (Custom(list), Data(), "has no rows"),
-        (Custom(own.Series, collate=own.pad, targets="labels"), Data(), "dict with `labels`"),
-        (Custom(own.Series, collate=own.pad, targets=len), Data(), "a whole number for each row"),
-        (Custom(own.Series), Data(path="rows.csv"), "does not read data.path"),
+        (CustomTask(own.Series), Data(), "cannot be stacked"),
+        (CustomTask(own.Series, collate=own.join), Data(), "no one dimension that counts the rows"),
+        (CustomTask(functools.partial(iter, [1])), Data(), "map-style"),
+        (CustomTask(list), Data(), "has no rows"),
+        (CustomTask(own.Series, collate=own.pad, targets="labels"), Data(), "dict with `labels`"),
+        (CustomTask(own.Series, collate=own.pad, targets=len), Data(), "a whole number for each row"),
+        (CustomTask(own.Series), Data(path="rows.csv"), "does not read data.path"),
     ],
 )
 def test_what_cannot_be_trained_on_is_refused_before_any_rank_starts(tmp_path, task, data, cause):
@@ -174,7 +174,7 @@ def pad_tokens(rows):
 def test_a_hugging_face_model_takes_a_custom_task_whose_targets_are_tokens(tmp_path):
     runs = []
     for layout in (None, "ddp"):
-        task = Custom(token_rows, collate=pad_tokens, targets="next_token")
+        task = CustomTask(token_rows, collate=pad_tokens, targets="next_token")
         job = job_for(tmp_path / str(layout), models.Tiny(layers=1), task, Data(), layout)
         assert not run(job)["differences"]
         runs.append(exported(job.run_dir))

@@ -58,6 +58,8 @@ def test_a_model_matches_with_the_sequence_split_at_lengths_that_do_not_divide(n
         exhaustive("llama", {"mesh": "2x2", "parallel": Manual(axes=["context", "tensor"])}),
         exhaustive("llama", {"mesh": "2x2", "parallel": Manual(axes=["context", "context"])}),
         exhaustive("llama", {"mesh": "2x2", "parallel": Manual(axes=["shard", "context"]), "micro_batches": 2}),
+        ("gpt2", {"mesh": "2x2", "parallel": Manual(axes=["shard", "tensor"]), "recompute": "selective"}),
+        exhaustive("llama", {"mesh": "2x2", "parallel": "cp", "pipeline": "zero_bubble", "recompute": "selective"}),
         exhaustive("bert", {"mesh": "1x3", "parallel": "cp"}),
         exhaustive("t5", {"mesh": "1x2", "parallel": "cp"}),
     ],

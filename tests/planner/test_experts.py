@@ -90,6 +90,13 @@ def test_experts_combine_with_the_other_ways_to_split(mesh, settings):
     assert not any(name.startswith("replicate") for names in experts_strategies(plan) for name in names[-1:])
 
 
+@pytest.mark.parametrize("parallel", ["cp", exhaustive("tp")])
+def test_attention_with_sinks_is_one_operator_that_splits(parallel):
+    plan = run_on_ranks(2, _matches, "gpt_oss", {"mesh": "2", "parallel": parallel}, None, True)[0]
+    assert any(name.endswith(":attention") for name in plan["operators"])
+    assert not any("softmax" in name and "attn" in name for name in plan["operators"])
+
+
 def _under_each_strategy(family, lora):
     """Every pair of strategies on two axes, with the rest of the model as the search starts from."""
     tried = []
@@ -224,7 +231,7 @@ def test_a_role_that_cannot_be_met_is_refused(make, settings, cause):
 
 def test_experts_that_keep_their_own_code_are_priced_and_listed_once(monkeypatch):
     monkeypatch.setattr("colo.planner.capture.experts._activation_of", lambda module: None)
-    unsplit = plan_of(mixture("mixtral"), batches()[0], mesh=2)
+    unsplit = plan_of(mixture("mixtral"), batches()[0], mesh=2, parallel=Manual(axes=["replicate"]))
     assert unsplit.explain().count("grouped_mm") == 1 and "model.layers.[0-1].mlp.experts" in unsplit.explain()
     product = next(op for op in unsplit.program.graph.operators if "grouped_mm" in op.target)
     pricing = colo.planner.Pricing(colo.Mesh((2,)), unsplit.pricing.cluster, unsplit.program.graph.example)
@@ -240,7 +247,8 @@ def _compiled(name, settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("mixtral", {"parallel": "ep"}), exhaustive("llama", {"parallel": "cp", "recompute": True})]
+    ("name", "settings"),
+    [exhaustive("mixtral", {"parallel": "ep"}), exhaustive("llama", {"parallel": "cp", "recompute": True})],
 )
 def test_the_rest_of_a_block_compiles(name, settings):
     assert min(run_on_ranks(2, _compiled, name, settings)) >= 4

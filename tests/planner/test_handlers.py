@@ -107,6 +107,8 @@ class Shapes(Zoo):
             h.gather(2, (labels % 8)[..., None]),
         )
         yield from (torch.where(labels[..., None] > 5, h, torch.ones_like(h)), h / self.vector.exp() - h)
+        yield torch.zeros_like(h).scatter(2, (labels % 8)[..., None], h[..., :1])
+        yield torch.histc(labels.float(), 4, 0, 11) * h.sum()
         changed = h.clone()
         view = changed[:, 1]
         changed[:, :2, 2:4] *= 3
@@ -159,6 +161,8 @@ def test_every_strategy_of_every_handler_matches_one_process():
         assert not missed and not fallbacks
         covered |= found
     shipped = {type(handler).__name__ for handler in base._registry.values() if "colo" in type(handler).__module__}
+    # Only transformers' models and the paired tasks make these. test_experts.py and test_paired.py have them.
+    shipped -= {"ExpertsHandler", "ExpertLoadHandler", "LogProbsHandler", "DivergenceHandler"}
     assert {handler for handler, strategy in covered if strategy.startswith("split")} == shipped
 
 

@@ -75,7 +75,8 @@ class Seen(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if "grouped_mm" in str(function):
+        is_one_experts = function is torch.ops.aten.mm.out and args[1]._base is not None and args[1]._base.ndim == 3
+        if "grouped_mm" in str(function) or is_one_experts:
             self.experts |= {args[0].dtype, args[1].dtype}
         copies = function in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
         if copies and args[-1].dtype is torch.bfloat16 and result.dtype is torch.float32:

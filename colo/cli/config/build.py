@@ -225,7 +225,7 @@ def _component(section: str, values: dict[str, Any] | None) -> Any:
             return Custom(functools.partial(_construct, values))
         arguments = {key: value for key, value in values.items() if key != "start_from"}
         return Custom(functools.partial(_construct, arguments), values.get("start_from"))
-    if section == "task" and locate(values["_target_"], section) is tasks.Custom:
+    if section == "task" and locate(values["_target_"], section) is tasks.CustomTask:
         return _custom_task(values)
     if section == "optim" and (kind := optimizer_class(values)):
         arguments = {key: value for key, value in values.items() if key != "_target_"}

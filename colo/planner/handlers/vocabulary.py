@@ -15,7 +15,8 @@ from colo.planner.handlers.labels import Labels, by_label
 from colo.tensor import PARTIAL_SUM, REPLICATED
 from colo.tensor.moves import Move
 
-_SOFTMAX_AS_FEATURES = 40  # the softmax costs each logit about as much as this many more features would
+# A logit is written, searched, turned into a softmax and then a gradient. This is a third of that, as it counts thrice.
+_BYTES_FOR_EACH_LOGIT = 8
 
 
 def _window(site: Site) -> Window | None:
@@ -79,7 +80,10 @@ class FusedHeadHandler(OperatorHandler):
 
     def flops(self, site: Site) -> float:
         classes, features = site.shape(site.op["weight"])
-        return 2.0 * _rows(site) * classes * (features + _SOFTMAX_AS_FEATURES)
+        return 2.0 * _rows(site) * classes * features
+
+    def extra_traffic(self, site: Site) -> float:
+        return _BYTES_FOR_EACH_LOGIT * _rows(site) * site.shape(site.op["weight"])[0]
 
     def saved(self, op: Operator) -> list[Value]:
         return [op["x"]]
