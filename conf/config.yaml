@@ -35,7 +35,7 @@ train:
   micro_batches: null  # per data rank; null chooses
   clip_norm: 1.0       # null turns clipping off
   recompute: false     # true, selective (all but attention) or never; false leaves it to the planner
-  compile: false
+  compile: false       # true, or auto: if the run is long enough to repay it
   freeze: []           # patterns of the parameters that do not train
   ema: null            # a decay, such as 0.999: an average of the weights is evaluated and exported
 

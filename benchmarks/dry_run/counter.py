@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -32,6 +33,7 @@ class Counts:
     """One step's. Each Counter is keyed by the site and by the operator, kind of message or reason."""
 
     launches: Counter[tuple[str, str]] = field(default_factory=Counter)  # kernels and all copies, but not NCCL's
+    moved_bytes: int = 0  # that kernels and copies read and write, each operand once. Without the Triton update's
     copies: int = 0  # on the device
     copied_bytes: int = 0
     transfers: int = 0  # between the host and the device
@@ -138,11 +140,18 @@ class CountingGpu(Gpu):
         return _CountedBlock(self, torch.UntypedStorage(nbytes, device="meta"), like.dtype)
 
     def run(self, call: Call) -> Any:
-        if launches := call.launches():
-            self.counts.launches[current_site(), call.name] += launches
+        launches = call.launches()
         if call.name == "_foreach_copy_":
             self.counts.copies += launches
             self.counts.copied_bytes += sum(target.nbytes for target in call.args[0])
+        results = self._results(call)
+        if launches:
+            self.counts.launches[current_site(), call.name] += launches
+            touched = [*memory.tensors_in(call.args), *(call.written() or memory.tensors_in(results))]
+            self.counts.moved_bytes += sum(map(_distinct_bytes, touched))
+        return results
+
+    def _results(self, call: Call) -> Any:
         if call.reads_values():
             return call.compute(_values_or_zeros, self._adopt)
         written = call.written()
@@ -163,6 +172,7 @@ class CountingGpu(Gpu):
         self.counts.launches[current_site(), "copy_"] += 1
         if on_device(target) and on_device(source):
             self.counts.copies += 1
+            self.counts.moved_bytes += _distinct_bytes(source) + target.nbytes
             self.counts.copied_bytes += target.nbytes
         else:
             self.counts.transfers += 1
@@ -219,6 +229,12 @@ class CountingGpu(Gpu):
         if len(results) != len(written) or any(a.shape != b.shape for a, b in zip(results, written, strict=True)):
             return call.compute(_on_meta, self.allocate)
         return written[0] if len(written) == 1 else tuple(written)
+
+
+def _distinct_bytes(tensor: Tensor) -> int:
+    """A dim that is broadcast is read once."""
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return math.prod(sizes) * tensor.itemsize
 
 
 def _keeps_data(like: Tensor) -> bool:

@@ -10,6 +10,7 @@ from benchmarks.dry_run.step import Measurement
 _GIB = 2**30
 _ROWS: dict[str, tuple[Callable[[Measurement], float | None], str]] = {
     "launches": (lambda run: run.counts.launches.total(), ",d"),
+    "  GiB read and written": (lambda run: run.counts.moved_bytes / _GIB, ",.1f"),
     "  copies on the device": (lambda run: run.counts.copies, ",d"),
     "    GiB": (lambda run: run.counts.copied_bytes / _GIB, ".3f"),
     "  copies to or from the host": (lambda run: run.counts.transfers, ",d"),

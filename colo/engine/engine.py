@@ -88,7 +88,7 @@ class Engine:
         self._updater = updater
         self._objective = objective_of(model, setup)
         self._shared_values = batches.SharedValues(setup.batch_dims)
-        self._passes = Passes(self._objective, plan, sharded, programs, device, self.loss_scale, setup.compile)
+        self._passes = Passes(self._objective, plan, sharded, programs, device, self.loss_scale, bool(setup.compile))
         self._result_names = ResultNames(programs)
         self._trained_length = trained_length(example_batch, plan)
         self._state = State(model, inventory, plan, sharded.weights, device)

@@ -94,7 +94,9 @@ def _left_open(inputs: PlanInputs) -> PlanInputs:
     setup = inputs.setup
     if isinstance(setup.mesh, AutoMesh):
         return inputs
-    parallel = Auto(memory_gb=setup.parallel.memory_gb) if isinstance(setup.parallel, Auto) else setup.parallel
+    parallel = setup.parallel
+    if isinstance(parallel, Auto):
+        parallel = Auto(memory_gb=parallel.memory_gb, reduce_in_bf16=parallel.reduce_in_bf16)
     recompute = setup.recompute if isinstance(setup.parallel, Auto) else setup.recomputes
     mesh = AutoMesh((setup.mesh.size,))
     return inputs.with_setup(mesh=mesh, pipeline=None, parallel=parallel, micro_batches=None, recompute=recompute)

@@ -138,11 +138,12 @@ class PlanBuilder:
     def alternatives(self) -> dict[str, Rival | str]:
         """The usual strategies, each with its own best recomputation and micro-batches, or why one has no price."""
         setup = self._setup
-        budget: dict[str, Any] = {"memory_gb": self._inputs.budget_bytes / 2**30}
-        others: list[Parallel] = [DDP(**budget), Zero(**budget), TensorParallel(**budget)]
+        alike: dict[str, Any] = {"memory_gb": self._inputs.budget_bytes / 2**30}
+        alike["reduce_in_bf16"] = setup.parallel.reduce_in_bf16
+        others: list[Parallel] = [DDP(**alike), Zero(**alike), TensorParallel(**alike)]
         graph = self._graphs.problems_for(self._inputs).graph
         if any(op.target == "colo.experts" for op in graph.operators) and setup.stage_mesh.shape[-1] > 1:
-            others.append(ExpertParallel(**budget))
+            others.append(ExpertParallel(**alike))
 
         alternatives: dict[str, Rival | str] = {}
         for other in others:

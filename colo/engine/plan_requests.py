@@ -74,6 +74,7 @@ class PlanInputs:
             optimizer=self.optimizer,
             compiled=bool(setup.compile),
             offload_to_disk=setup.offload is not None and setup.offload.name == "disk",
+            reduce_in_bf16=setup.parallel.reduce_in_bf16,
         )
 
     def layouts_under(self, parallel: Parallel) -> dict[str, WeightLayout]:

@@ -59,6 +59,8 @@ def prepare(
     """
     device = join_ranks(settings.get("device", setup.device if setup else "auto"))
     setup = _complete_setup(setup, settings, has_example=example_batch is not None)
+    if setup.compile == "auto":
+        raise ColoError("compile='auto' goes by a run's length, which only the trainer knows. Use True or False.")
 
     # 1. Settle which weights there are and which train, and plan. One rank plans, since the solver has a time limit.
     inventory = settle_weights(model, setup, trains=optimizer is not None)
@@ -77,8 +79,7 @@ def prepare(
     if isinstance(setup.parallel, FSDP) and setup.mesh.size > 1:
         sharded = FullyShardedModel(model, inventory, plan, values.share, setup.precision, device)
     else:
-        bucket_mb = setup.parallel.bucket_mb
-        sharded = ManagedModel(model, inventory, plan, values.share, setup.precision, memory, device, bucket_mb)
+        sharded = ManagedModel(model, inventory, plan, values.share, setup.precision, memory, device, setup.parallel)
     values.note_origins(sharded.weights)
 
     # 3. Decide what runs: the plan's lowered graphs, or the model's own forward.

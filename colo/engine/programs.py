@@ -182,7 +182,7 @@ class Programs:
             names |= captured.program.graph.outputs
         self.output_names = list(names)
 
-        compiles = may_compile and self._setup.compile
+        compiles = may_compile and bool(self._setup.compile)
         work = []
         for micro_batch in split.mine:
             captured, shapes = by_size[len(micro_batch.rows)]

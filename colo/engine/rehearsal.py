@@ -196,7 +196,7 @@ class Rehearsal:
         """Around trials, after which the weights, buffers and Python state are as they were before."""
         watcher = Watcher(self._model, fixes_draws)
         try:
-            with without_a_trace(self._model), not_compiled(self._setup.compile):
+            with without_a_trace(self._model), not_compiled(bool(self._setup.compile)):
                 yield watcher
         finally:
             self._sharded.take_changes()

@@ -63,7 +63,7 @@ class Setup:
     micro_batches: int | None = None
     clip_norm: float | None = None
     recompute: bool | Literal["selective", "never"] = False
-    compile: bool = False
+    compile: bool | Literal["auto"] = False
     device: str = "auto"
     seed: int = 0
     targets: CountTargets | str | None = None
@@ -150,6 +150,8 @@ class Setup:
                 f"train.recompute=selective needs the model's graph, which parallel={self.parallel.name} does not run. "
                 "Use parallel=auto, or train.recompute=true."
             )
+        if isinstance(self.compile, str) and self.compile != "auto":
+            raise ColoError(f"train.compile={self.compile} is not known. Use false, true or auto.")
         if self.device not in ("auto", "cpu", "cuda"):
             raise ColoError(f"device={self.device} is not known. Use auto, cpu or cuda.")
         if self.micro_batches is not None and not self.micro_batches >= 1:

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from colo.engine.setup import Setup
 from colo.errors import ColoError
 from colo.job import out_of_memory
 from colo.job.callbacks import require_events
+from colo.job.compiling import settle_compiling
 from colo.job.leaks import refuse_leaks
 from colo.job.settings import TrainSettings
 from colo.job.starting_point import reading_checkpoints
@@ -31,6 +33,7 @@ from colo.models.built import BuiltModel, ModelSource
 from colo.models.huggingface import HuggingFace
 from colo.models.paired import add_reference, add_teacher
 from colo.optim import Schedule
+from colo.parallel import Auto
 from colo.planner.plan import Plan
 from colo.precision.update import OptimizerFactory
 from colo.tasks import DPO, CustomTask, Distill, Task, example_batch, load_corpus
@@ -136,6 +139,7 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
     corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
     job = job.fitted_to(corpus)
     _require_data_to_suit(job, corpus)
+    job = _with_compiling_settled(job, corpus, lambda: corpus.example_batch(job.train.batch_size))
     built = _build_model(job, corpus)
     identity = RunIdentity(job.config, built.fingerprint(), corpus.fingerprint() | _alphabet_of(corpus))
     checkpoints = []
@@ -159,6 +163,7 @@ def show_plan(job: Job) -> dict[str, Any]:
         corpus = load_corpus(job.data, job.task, job.model, job.setup.seed)
         job = job.fitted_to(corpus)
         batch = corpus.example_batch(job.train.batch_size)
+    job = _with_compiling_settled(job, corpus, lambda: batch)
     plan = _plan(job, _build_model(job, corpus), corpus, batch, predict=True)
     job.run_dir.mkdir(parents=True, exist_ok=True)
     plan.save(job.run_dir / "plan.json")
@@ -169,6 +174,15 @@ def show_plan(job: Job) -> dict[str, Any]:
 def show_data(job: Job) -> dict[str, Any]:
     """`mode=data`: prints a few encoded rows, and the counts and lengths of all, which it returns. Builds no model."""
     return show_corpus(load_corpus(job.data, job.task, job.model, job.setup.seed))
+
+
+def _with_compiling_settled(job: Job, corpus: Corpus | None, make_batch: Callable[[], Any]) -> Job:
+    def plan_under(setup: Setup) -> Plan:
+        # Planning uses a model up, so this builds its own. The solver's plans are priced without being asked.
+        predict = not isinstance(setup.parallel, Auto)
+        return _plan(job.with_setup(setup), _build_model(job, corpus), corpus, make_batch(), predict)
+
+    return job.with_setup(settle_compiling(job.setup, plan_under))
 
 
 def _plan(job: Job, built: BuiltModel, corpus: Corpus | None, batch: Any, predict: bool) -> Plan:

@@ -44,8 +44,8 @@ def wide_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Add ``left @ right`` to the fp32 ``total``, in place."""
-    if left.dtype is torch.float32:
+    """Add ``left @ right`` to ``total`` in place, which is in fp32 or in their own dtype."""
+    if left.dtype is total.dtype:
         return total.addmm_(left, right)
     if left.is_cuda:
         return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)

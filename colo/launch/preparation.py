@@ -103,7 +103,9 @@ def _get_ready_with_own_cache(job: Job, store: dist.Store, host: str) -> Ready:
         raise _differs_from_first("data")
     if own.identity.model != first.identity.model:
         raise _differs_from_first("model")
-    return replace(own, checkpoints=first.checkpoints)
+    # Each host predicts from its own measurements, and all must decide train.compile=auto alike.
+    job = own.job.with_setup(replace(own.job.setup, compile=first.job.setup.compile))
+    return replace(own, job=job, checkpoints=first.checkpoints)
 
 
 def _differs_from_first(what: str) -> ColoError:

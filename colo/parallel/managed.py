@@ -25,6 +25,7 @@ from colo.comm.mesh import world_rank
 from colo.errors import ColoError
 from colo.parallel import blocks
 from colo.parallel.recomputation import following_data_writes
+from colo.parallel.strategies import Parallel
 from colo.parallel.weights.collectives import WeightCollectives
 from colo.parallel.weights.fetch_on_use import FetchOnUse
 from colo.parallel.weights.fetcher import Fetcher
@@ -54,7 +55,7 @@ class ManagedModel:
         precision: Precision,
         memory: Memory,
         device: torch.device,
-        bucket_mb: float,
+        parallel: Parallel,
     ) -> None:
         self._plan = plan
         self._precision = precision
@@ -68,7 +69,12 @@ class ManagedModel:
 
         is_eager = plan.program is None
         self._collectives = WeightCollectives(
-            list(self._managed.values()), plan.stage_mesh, device, int(bucket_mb * 2**20), negotiate=is_eager
+            list(self._managed.values()),
+            plan.stage_mesh,
+            device,
+            int(parallel.bucket_mb * 2**20),
+            negotiate=is_eager,
+            reduce_in_bf16=parallel.reduce_in_bf16,
         )
         self.fetcher = Fetcher(
             self._collectives,

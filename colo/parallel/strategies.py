@@ -27,6 +27,7 @@ class Parallel:
 
     memory_gb: float | None = None  # one device's budget for tensors, in GiB. By default, all that it has room for
     bucket_mb: float = field(default=BUCKET_MB, init=False, repr=False)
+    reduce_in_bf16: bool = field(default=False, init=False, repr=False)
     plan: str | None = field(default=None, init=False, repr=False)
     time_limit_s: float = field(default=TIME_LIMIT_S, init=False, repr=False)
 
@@ -47,9 +48,13 @@ class Parallel:
 
 @dataclass(frozen=True, kw_only=True)
 class Bucketed(Parallel):
-    """A strategy for which colo itself moves the weights and gradients, in buckets of about ``bucket_mb`` MiB."""
+    """A strategy for which colo itself moves the weights and gradients, in buckets of about ``bucket_mb`` MiB.
+
+    With ``reduce_in_bf16`` the gradients travel in half the bytes, and their sum over ranks is rounded so.
+    """
 
     bucket_mb: float = BUCKET_MB
+    reduce_in_bf16: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

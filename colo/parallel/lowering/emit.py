@@ -97,6 +97,7 @@ class Emitter:
         self._graph = fx.Graph()
         self._seed = self._graph.placeholder("seed")
         self._nodes: dict[Operand, fx.Node] = {}
+        self._links: dict[Operand, fx.Node] = {}  # for each input of a chain of linear layers, its latest link
         for position, operand in enumerate(call.operands):
             self._nodes[operand] = self._graph.placeholder(f"x{position}")
 
@@ -128,11 +129,39 @@ class Emitter:
         if op.is_random:
             self._reseed(position, site)
         function, arguments = handler_for(op).localize(site)
+        if function is kernels.linear and len(siblings := self._linear_layers_beside(op)) > 1:
+            return self._chained_linear(site, arguments, is_last=op is siblings[-1])
+        if function is kernels.rotate and self._is_only_multiplied(op):
+            arguments = {**arguments, "dtype": self._runtime.narrow_dtype}
         unfetched = None
         if function in _SELF_FETCHING and _has_own_weight(op):
             function = _SELF_FETCHING[function](self._runtime.fetcher)
             unfetched = op["weight"]
         return self._apply(op, function, self._arguments(site, arguments, unfetched))
+
+    def _linear_layers_beside(self, op: Operator) -> list[Operator]:
+        """The segment's linear layers that read the very tensor that this one does, in order and itself included."""
+        if not _may_be_chained(op):
+            return []
+        x = self._layouts.inputs(op)[0]
+        layers = filter(_may_be_chained, self._call.segment.operators)
+        return [layer for layer in layers if self._layouts.inputs(layer)[0] == x]
+
+    def _chained_linear(self, site: Site, arguments: dict[str, Any], is_last: bool) -> fx.Node:
+        x = self._layouts.inputs(site.op)[0]
+        arguments = self._arguments(site, arguments, unfetched=site.op["weight"])
+        arguments |= {"link": self._links.get(x), "is_last": is_last}
+        both = self._graph.call_function(_fetching_chained_linear(self._runtime.fetcher), (), arguments)
+        self._links[x] = self._graph.call_function(_pick, (both, 1))
+        return self._graph.call_function(_pick, (both, 0))
+
+    def _is_only_multiplied(self, op: Operator) -> bool:
+        """Whether all readers of its result would cast that to 16 bits first, so that it may as well be made so."""
+        (result,) = self._layouts.outputs(op)
+        if self._runtime.narrow_dtype is None or result in self._call.results:
+            return False
+        readers = self._layouts.users[result.value]
+        return all(result in self._layouts.inputs(each) and self._layouts.only_multiplies(each) for each in readers)
 
     def _reseed(self, position: int, site: Site) -> None:
         device = self._runtime.device
@@ -210,6 +239,19 @@ def _fetching_linear(fetcher: Fetcher) -> Callable[..., Tensor]:
         if isinstance(weight, ManagedWeight):
             return layers.linear(fetcher, x, weight, bias, transposed)
         return kernels.linear(x, weight, bias, transposed)
+
+    return linear
+
+
+def _may_be_chained(op: Operator) -> bool:
+    return op.target == "colo.linear" and op.autocasts and _has_own_weight(op) and op["x"].kind != "weight"
+
+
+def _fetching_chained_linear(fetcher: Fetcher) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    def linear(x: Tensor, weight: Any, bias: Any, transposed: bool, link: Any, is_last: bool) -> tuple[Tensor, Any]:
+        if isinstance(weight, ManagedWeight):
+            return layers.chained_linear(fetcher, x, x if link is None else link, weight, bias, transposed, is_last)
+        return kernels.linear(x, weight, bias, transposed), link
 
     return linear
 

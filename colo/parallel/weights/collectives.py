@@ -24,7 +24,13 @@ class WeightCollectives:
     """
 
     def __init__(
-        self, weights: Sequence[ManagedWeight], mesh: Mesh, device: torch.device, bucket_bytes: int, negotiate: bool
+        self,
+        weights: Sequence[ManagedWeight],
+        mesh: Mesh,
+        device: torch.device,
+        bucket_bytes: int,
+        negotiate: bool,
+        reduce_in_bf16: bool = False,
     ) -> None:
         self.bucket_bytes = bucket_bytes
         self._weights = weights
@@ -35,7 +41,7 @@ class WeightCollectives:
         self._uploads = device.type == "cuda" and any(weight.memory.offloaded for weight in weights)
         self._copier = StreamCopier(device, bucket_bytes) if self._uploads else Copier()
         self.gatherer = WeightGatherer(mesh, device, self._copier)
-        self.reducer = GradientReducer(weights, mesh, device, bucket_bytes, self._copier)
+        self.reducer = GradientReducer(weights, mesh, device, bucket_bytes, self._copier, reduce_in_bf16)
 
     def begin_step(self, training: bool) -> None:
         self.reducer.begin_step()

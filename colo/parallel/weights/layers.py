@@ -5,7 +5,7 @@ With `Fetcher.fetch`, autograd would first make a gradient as large as the weigh
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,11 +21,30 @@ from colo.tensor import rebuildable
 
 def linear(fetcher: Fetcher, x: Tensor, weight: ManagedWeight, bias: Tensor | None, transposed: bool) -> Tensor:
     """x [..., in] to [..., out]. The weight is [out, in], or [in, out] if ``transposed``."""
+    result, _ = chained_linear(fetcher, x, x, weight, bias, transposed, is_last=True)
+    return result
+
+
+def chained_linear(
+    fetcher: Fetcher,
+    x: Tensor,
+    link: Tensor,
+    weight: ManagedWeight,
+    bias: Tensor | None,
+    transposed: bool,
+    is_last: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """As `linear`, for one of several layers that read x, such as the query, key and value. Also gives the next link.
+
+    Autograd would add up the layers' gradients of x, in a pass over memory for each. Here a layer sends its term to
+    ``link``, which is x for the first, and the product of the layer before adds to that term in place.
+    """
     dtype = fetcher.product_dtype(otherwise=x.dtype)
     if bias is not None:
         bias = bias.to(dtype)
     cast = fetcher.casts.cast(x, dtype) if dtype.itemsize == 2 else x.detach().to(dtype)
-    result = _ManagedLinear.apply(fetcher.register_use(weight), x, bias, cast, fetcher, weight, transposed)
+    anchor = fetcher.register_use(weight)
+    result, next_link = _ManagedLinear.apply(anchor, link, bias, _Input(x, cast), fetcher, weight, transposed, is_last)
     # The product comes after the node has saved its input. Recomputing a block stops at the last thing that is saved,
     # and so skips the block's last product.
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
@@ -36,7 +55,7 @@ def linear(fetcher: Fetcher, x: Tensor, weight: ManagedWeight, bias: Tensor | No
         rounded = pool.copy(result.detach(), torch.bfloat16)
         result.detach().copy_(rounded)
         rebuildable(result, lambda: pool.copy(rounded, torch.float32))
-    return result
+    return result, next_link
 
 
 def embedding(fetcher: Fetcher, ids: Tensor, weight: ManagedWeight, padding: int | None) -> Tensor:
@@ -78,6 +97,13 @@ def _to_keep(fetcher: Fetcher, x: Tensor) -> Tensor:
     return fetcher.casts.cast(x, torch.bfloat16) if fetcher.bf16_activations else x
 
 
+class _Input(NamedTuple):
+    """A linear layer's input. Autograd does not look inside a tuple, so these get no gradient."""
+
+    x: Tensor
+    cast: Tensor  # in the product's dtype
+
+
 class _ManagedLinear(torch.autograd.Function):
     """Saves its input and not its weight, which backward fetches again. Its result is for its caller to fill."""
 
@@ -85,13 +111,15 @@ class _ManagedLinear(torch.autograd.Function):
     def forward(
         ctx: Any,
         anchor: Tensor | None,
-        x: Tensor,
+        link: Tensor,
         bias: Tensor | None,
-        cast: Tensor,  # x in the product's dtype
+        given: _Input,
         fetcher: Fetcher,
         weight: ManagedWeight,
         transposed: bool,
-    ) -> Tensor:
+        is_last: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        x, cast = given
         ctx.fetcher = fetcher
         ctx.weight = weight
         ctx.transposed = transposed
@@ -101,10 +129,17 @@ class _ManagedLinear(torch.autograd.Function):
         ctx.remake, sources = hints.sources_of(x)
         if anchor is not None:
             ctx.save_for_backward(*sources or [_to_keep(fetcher, x if cast.dtype is x.dtype else cast)])
-        return pool.empty((*x.shape[:-1], weight.used_shape[1 if transposed else 0]), cast)
+        result = pool.empty((*x.shape[:-1], weight.used_shape[1 if transposed else 0]), cast)
+        if is_last or not ctx.needs_input_grad[1]:
+            return result, None
+        ctx.set_materialize_grads(False)
+        # A link has the shape of x and no memory, since only its gradient is ever read.
+        return result, x.new_empty_strided(x.shape, [0] * x.ndim)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None, later_terms: Tensor | None) -> Any:
+        if grad is None:  # the loss depends on a later layer of the chain, and not on this one
+            return None, later_terms, *[None] * 6
         fetcher: Fetcher = ctx.fetcher
         weight: ManagedWeight = ctx.weight
         transposed: bool = ctx.transposed
@@ -121,7 +156,12 @@ class _ManagedLinear(torch.autograd.Function):
 
         grad_rows = as_rows(grad)  # [rows, out]
         x_grad = bias_grad = None
-        if needs_x_grad:
+        if later_terms is not None:
+            x_grad = later_terms
+            matrix = fetcher.value(weight, grad.dtype)
+            add_product(as_rows(x_grad), grad_rows, matrix.T if transposed else matrix)
+            del matrix  # a gathered weight need not outlast its product
+        elif needs_x_grad:
             x_grad = multiply(fetcher, grad_rows, weight, not transposed, fp32_result=ctx.fp32_x_grad)
             x_grad.resize_(*grad.shape[:-1], x_grad.shape[1])
         if needs_weight_grad:
@@ -130,7 +170,7 @@ class _ManagedLinear(torch.autograd.Function):
             )
         if needs_bias_grad:
             bias_grad = grad_rows.sum(0)
-        return None, x_grad, bias_grad, None, None, None, None
+        return None, x_grad, bias_grad, *[None] * 5
 
 
 class _ManagedEmbedding(torch.autograd.Function):

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from colo.comm import pool
 from colo.comm.collectives import Group
 from colo.comm.pending import Pending
 from colo.parallel.weights.copies import Copier
@@ -30,13 +31,20 @@ class GradientReducer:
     """Fills buckets of gradients, and runs the reductions that `WeightCollectives` has put in order."""
 
     def __init__(
-        self, weights: Sequence[ManagedWeight], mesh: Mesh, device: torch.device, bucket_bytes: int, copier: Copier
+        self,
+        weights: Sequence[ManagedWeight],
+        mesh: Mesh,
+        device: torch.device,
+        bucket_bytes: int,
+        copier: Copier,
+        in_bf16: bool = False,
     ) -> None:
         self._weights = weights
         self._mesh = mesh
         self._device = device
         self._bucket_bytes = bucket_bytes
         self._copier = copier
+        self._in_bf16 = in_bf16
         self._open_bucket: set[ManagedWeight] = set()
         self._open_bytes = 0
         self._in_flight: list[tuple[list[ManagedWeight], Pending]] = []
@@ -91,8 +99,8 @@ class GradientReducer:
         # One call's reductions are in flight at a time, which bounds the memory that whole gradients hold.
         self.wait()
         for (is_sharded, axes), bucket in group_by(weights, _first_reduction).items():
-            grads = [self._take_unreduced_grad(weight) for weight in bucket]
             group = Group.over(self._mesh, axes)
+            grads = [self._to_send(self._take_unreduced_grad(weight), group) for weight in bucket]
             if is_sharded:
                 pending = group.reduce_scatter(grads, [weight.split for weight in bucket])
             else:
@@ -135,9 +143,13 @@ class GradientReducer:
                 grads.append(torch.zeros(weight.store.value.shape, device=self._device))
             else:
                 grads.append(weight.grad.to(self._device, non_blocking=True))
+        grads = [self._to_send(grad, group) for grad in grads]
         for weight, total in zip(bucket, group.all_reduce(grads).wait(), strict=True):
             weight.grad = None
             self._add_to_grad(weight, total)
+
+    def _to_send(self, grad: Tensor, group: Group) -> Tensor:
+        return pool.cast(grad, torch.bfloat16) if self._in_bf16 and group.size > 1 else grad
 
     def _take_unreduced_grad(self, weight: ManagedWeight) -> Tensor:
         """This rank's term of the sum, in `used_shape`. It is zero where only other ranks used the weight."""
@@ -154,6 +166,7 @@ class GradientReducer:
 
     def _add_to_grad(self, weight: ManagedWeight, shard_grad: Tensor) -> None:
         """``shard_grad`` is shaped like the stored shard, and is used up."""
+        shard_grad = pool.cast(shard_grad, torch.float32)
         if weight.memory.offloaded:
             if weight.offloaded_grad is None:
                 weight.offloaded_grad = weight.memory.allocate(shard_grad.shape, torch.float32, travels=True)

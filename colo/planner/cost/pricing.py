@@ -59,6 +59,7 @@ class Pricing:
     optimizer: OptimizerNeeds = field(default_factory=OptimizerNeeds)  # beyond `optimizer_tensors`
     compiled: bool = False  # whether the blocks are
     offload_to_disk: bool = False
+    reduce_in_bf16: bool = False
 
     def __post_init__(self) -> None:
         cluster = self.cluster
@@ -84,6 +85,7 @@ class Pricing:
             self.bucket_bytes,
             self.forward_only,
             storage=("disk" if self.offload_to_disk else "host") if self.offloaded else "device",
+            reduce_in_bf16=self.reduce_in_bf16,
         )
 
     def itemsize(self, value: Value) -> int:

@@ -45,10 +45,12 @@ class WeightPricing:
     bucket_bytes: float
     forward_only: bool
     storage: str
+    reduce_in_bf16: bool = False
     _links: dict[tuple[int, ...], Link] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._on_cpu = self.cluster.device == "cpu"
+        self._reduced_itemsize = _HALF_BYTES if self.reduce_in_bf16 else _FP32_BYTES
         self._offloaded = self.storage != "device"
         self._bytes_per_s = 1e9 * self.cluster.bandwidth_share * self.cluster.memory_gb_per_s
 
@@ -101,9 +103,9 @@ class WeightPricing:
             gathered = stored * math.prod(self.mesh.shape[axis] for axis in axes)
             all_gathers = self._bucketed(Move.ALL_GATHER, axes, gathered * itemsize, backward=False)
             if trains:
-                reduce_scatters = self._bucketed(Move.REDUCE_SCATTER, axes, gathered * _FP32_BYTES)
+                reduce_scatters = self._bucketed(Move.REDUCE_SCATTER, axes, gathered * self._reduced_itemsize)
         if trains and (axes := layout.all_reduced_axes(self.mesh)):
-            priced.step_transfers += self._bucketed(Move.ALL_REDUCE, axes, stored * _FP32_BYTES)
+            priced.step_transfers += self._bucketed(Move.ALL_REDUCE, axes, stored * self._reduced_itemsize)
 
         if layout.streams:  # gathered for forward, gathered again for backward, and reduced after each use
             again = [] if self.forward_only else [transfer._replace(backward=True) for transfer in all_gathers]
@@ -122,6 +124,8 @@ class WeightPricing:
         size = used * _FP32_BYTES
         calls_s = _CALLS_PER_PACKING * 1e-6 * self.cluster.op_overhead_us
         seconds = 2 * size / self._bytes_per_s if self._on_cpu or size < self.bucket_bytes else 0.0
+        if self.reduce_in_bf16:
+            seconds = max(seconds, size / self._bytes_per_s)  # the casts are copies too
         if not priced.layout.streams:
             priced.step_s += (seconds + calls_s * self._on_cpu) * (2 if priced.layout.kept else 1)
         elif self._on_cpu:
