@@ -112,14 +112,14 @@ def _pipelines(inputs: PlanInputs, graphs: Graphs) -> Iterator[tuple[int, Sequen
         is_ruled_out = isinstance(setup.mesh, AutoMesh) and "pipeline" in setup.mesh.ruled_out
         if is_ruled_out or isinstance(setup.parallel, FSDP) or inputs.whole_weights:
             return
-        if not _keeps_rows_apart(graphs.problems_for(inputs).graph):
+        if not keeps_rows_apart(graphs.problems_for(inputs).graph):
             return  # a pipeline must cut the batch, which would change this model's result
     for positions in _divisors(setup.mesh.size)[1:]:
         if positions <= _MOST_POSITIONS:
             yield positions, schedules
 
 
-def _keeps_rows_apart(graph: Graph) -> bool:
+def keeps_rows_apart(graph: Graph) -> bool:
     """Whether each row goes through the model by itself, until the rows' losses are added up."""
     if ROWS not in graph.example.bindings:
         return False  # its code takes the number of rows for a fixed one

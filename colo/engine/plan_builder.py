@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from colo.engine.graphs import Graphs
+from colo.engine.meshes import keeps_rows_apart
 from colo.engine.overrides import overrides_of
 from colo.engine.plan_requests import PlanInputs, request_for
 from colo.engine.tracing import batch_signature
@@ -118,8 +119,9 @@ class PlanBuilder:
         """Every rank repeats an operator that has no handler. If that costs much, `ddp` or `zero` is faster."""
         if self._inputs.whole_weights or self._setup.recompute == "selective":
             return plan
-        memory_gb = self._inputs.budget_bytes / 2**30
-        rivals = [self._at_its_best(kind(memory_gb=memory_gb)) for kind in (DDP, Zero)]
+        if not keeps_rows_apart(self._graphs.problems_for(self._inputs).graph):
+            return plan  # only the graph gives one device's result, which comes before speed
+        rivals = [self._at_its_best(kind(**self._settings_of_rivals())) for kind in (DDP, Zero)]
         inputs, best = min(rivals, key=lambda pair: self._badness(pair[1]))
         if best.memory_bytes > self._inputs.budget_bytes or _WORTH_THE_GRAPH * best.step_s > step_s:
             return plan
@@ -131,6 +133,9 @@ class PlanBuilder:
         )
         return eager
 
+    def _settings_of_rivals(self) -> dict[str, Any]:
+        return {"memory_gb": self._inputs.budget_bytes / 2**30, "reduce_in_bf16": self._setup.parallel.reduce_in_bf16}
+
     def _badness(self, rival: Rival) -> tuple[float, float]:
         """A sort key. Those that fit come first, by their time, and then the others, by their memory."""
         return max(rival.memory_bytes, self._inputs.budget_bytes), rival.step_s
@@ -138,8 +143,7 @@ class PlanBuilder:
     def alternatives(self) -> dict[str, Rival | str]:
         """The usual strategies, each with its own best recomputation and micro-batches, or why one has no price."""
         setup = self._setup
-        alike: dict[str, Any] = {"memory_gb": self._inputs.budget_bytes / 2**30}
-        alike["reduce_in_bf16"] = setup.parallel.reduce_in_bf16
+        alike = self._settings_of_rivals()
         others: list[Parallel] = [DDP(**alike), Zero(**alike), TensorParallel(**alike)]
         graph = self._graphs.problems_for(self._inputs).graph
         if any(op.target == "colo.experts" for op in graph.operators) and setup.stage_mesh.shape[-1] > 1:

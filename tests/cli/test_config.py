@@ -24,6 +24,8 @@ NEEDS = {
     "parallel=ep": ["mesh=1x2"],
     "parallel=cp": ["mesh=1x2"],
     "parallel=manual": ["parallel.axes=[shard,tensor]"],
+    "task=custom": ["task.dataset._target_=examples.diffusion.NoisyRings"],
+    "task=distill": ["task.teacher=x"],
     "optim=custom": ["optim._target_=torch.optim.RMSprop"],
 }
 

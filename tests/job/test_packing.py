@@ -152,8 +152,8 @@ def _ids(value):
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
-        ("a sliding window", {"parallel": "ddp"}),
-        ("a sliding window", {"parallel": "zero", "recompute": True}),
+        exhaustive("a sliding window", {"parallel": "ddp"}),
+        exhaustive("a sliding window", {"parallel": "zero", "recompute": True}),
         ("a sliding window", {"parallel": "tp"}),
         ("a sliding window", {"parallel": "cp"}),
         exhaustive("a sliding window", {"parallel": "tp", "compile": True}),

@@ -18,6 +18,7 @@ from colo.models import Custom, HuggingFace, Tiny
 from colo.pipeline import OneFOneB
 from colo.reparam import LoRA
 from colo.tasks import DPO, Distill
+from tests import grids
 from tests.data.helpers import epoch, load, save_tokenizer, write_jsonl
 from tests.grids import exhaustive
 from tests.job.jobs import exported, metrics, run
@@ -29,7 +30,6 @@ TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )
 WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
-LAYOUTS = ["ddp", "zero", "tp", "pipeline", exhaustive("fsdp"), exhaustive("auto")]
 CLASSES = 301
 
 
@@ -78,8 +78,13 @@ def trl_trainer(folder, name, pairs, lora):
     )
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "lora"),
+    [
+        *grids.pairs(["ddp", "zero", "tp", "pipeline"], [False, True]),
+        *(exhaustive(layout, lora) for layout in ("fsdp", "auto") for lora in (False, True)),
+    ],
+)
 def test_dpo_matches_trl_from_the_rows_to_the_gradients(tmp_path, layout, lora):
     chat = (layout in ("zero", "tp")) != lora
     name = save_model(tmp_path / "model", tie_word_embeddings=chat, attention_dropout=0.1)

@@ -24,8 +24,7 @@ MESHES = ["1", "2x1", "3", "2x2"]
 SMALL_BUCKETS = Zero(bucket_mb=0.004)
 
 
-@pytest.mark.parametrize("parallel", STRATEGIES)
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize(("parallel", "mesh"), pairs(STRATEGIES, MESHES))
 def test_tied_llama_with_unequal_targets_and_uneven_batches_matches_one_process(parallel, mesh):
     check("llama", mesh, shapes=[(8, 16), (7, 17), (2, 5)], parallel=parallel, micro_batches=3, evaluate=(7, 5))
 

@@ -1,6 +1,7 @@
 """Make the planner take choices that it would not, and record the collectives that then run."""
 
 import contextlib
+import math
 import random
 from collections import Counter
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 
 from colo.comm.collectives import Group
 from colo.engine import graphs as captures
+from colo.engine import plan_builder
 from colo.planner.search.search import Search, Solution
 
 
@@ -20,7 +22,8 @@ def forced(choose):
         accounts = search.accounts(recomputed or ())
         return Solution(accounts, {node: choose(node) for node in accounts.space.nodes})
 
-    with mock.patch.object(Search, "best", best):
+    # However slow these choices are, their graph is to run.
+    with mock.patch.object(Search, "best", best), mock.patch.object(plan_builder, "_WORTH_THE_GRAPH", math.inf):
         yield
 
 

@@ -108,7 +108,7 @@ class Shapes(Zoo):
         )
         yield from (torch.where(labels[..., None] > 5, h, torch.ones_like(h)), h / self.vector.exp() - h)
         yield torch.zeros_like(h).scatter(2, (labels % 8)[..., None], h[..., :1])
-        yield torch.histc(labels.float(), 4, 0, 11) * h.sum()
+        yield torch.histc(labels.float(), 4, 0, 11) * h.mean()
         changed = h.clone()
         view = changed[:, 1]
         changed[:, :2, 2:4] *= 3
@@ -238,6 +238,27 @@ def test_unknown_operator_runs_replicated_until_a_user_registers_a_handler(by_fu
         "replicate"
     )
     assert after["fallbacks"] == [] and after["operators"][":cube"][0].startswith("split")
+
+
+class Cubing(nn.Linear):
+    def forward(self, x):
+        return cube(super().forward(x))
+
+
+class UnknownInBlocks(nn.Sequential):
+    def forward(self, x, labels):
+        return super().forward(x).mean()
+
+
+def _with_an_unknown_operator_in_each_block():
+    torch.manual_seed(0)
+    model = UnknownInBlocks(Cubing(8, 8), Cubing(8, 8))
+    return assert_matches(model, [_batch(64)], mesh="2", targets="rows").plan.to_dict()
+
+
+def test_auto_runs_the_models_own_code_where_operators_without_a_handler_make_its_graph_slow():
+    plan = run_on_ranks(2, _with_an_unknown_operator_in_each_block)[0]
+    assert plan["parallel"] in ("ddp", "zero") and "no handler splits colo_tests.cube" in plan["note"]
 
 
 def test_a_handler_for_a_python_function_is_warned_of(monkeypatch):

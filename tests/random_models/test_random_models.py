@@ -13,7 +13,7 @@ SHAPES = [(6, 5), (4, 5), (1, 2)]  # the second batch has as many rows as there 
 PIPELINE = {"pipeline": "gpipe", "micro_batches": 2}
 
 
-@pytest.mark.parametrize("seed", [*range(12), *map(exhaustive, range(12, 24))])
+@pytest.mark.parametrize("seed", [*range(8), *map(exhaustive, range(8, 24))])
 def test_a_random_model_matches_or_is_refused_or_warned_of_for_a_reason(seed):
     draw = Draw.of(seed)
     verdicts = run_on_ranks(draw.ranks, verdict, draw)
