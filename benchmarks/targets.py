@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.comparison import quartiles
 from benchmarks.options import progress, save, table
 from colo import compat
 
@@ -74,7 +74,9 @@ def _measures(text: Path | None) -> dict[str, Callable[[Path], Iterator[Figure]]
 
 
 def _results(command: str, out: Path) -> Any:
-    subprocess.run([sys.executable, "-m", *command.split(), "--out", out], cwd=_ROOT, stdout=sys.stderr, check=False)
+    subprocess.run(
+        [sys.executable, "-m", *shlex.split(command), "--out", out], cwd=_ROOT, stdout=sys.stderr, check=False
+    )
     return json.loads((out / "results.json").read_text())["results"]
 
 
@@ -95,10 +97,11 @@ def _against(
 
 
 def _lora(out: Path) -> Iterator[Figure]:
-    colo, peer = _results("benchmarks.trainers lora --device cpu", out).values()
-    speeds = [theirs / ours for theirs, ours in zip(peer["step_s"], colo["step_s"], strict=True)][2:]
-    yield Figure("LoRA: speed against Trainer with PEFT", colo["speed"], 1.5, True, quartiles(speeds))
-    yield Figure("LoRA: memory against it", colo["memory"], 0.6, False)
+    packed = "data.pack=true data.seq_len=448 train.batch_size=2"  # about as many tokens as the 8 rows have
+    *variants, _ = _results(f"benchmarks.trainers lora --device cpu --steps 6 --colo '' '{packed}'", out).values()
+    for name, colo in zip(("LoRA", "LoRA, packed"), variants, strict=True):
+        yield Figure(f"{name}: speed against Trainer with PEFT", colo["speed"], 1.5, True, colo["speed_quartiles"])
+        yield Figure(f"{name}: memory against it", colo["memory"], 0.6, False)
 
 
 def _speedrun(text: Path, out: Path) -> Iterator[Figure]:

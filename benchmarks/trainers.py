@@ -41,6 +41,7 @@ class Stopwatch:
     device: str
     step_s: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+    targets: list[float] = field(default_factory=list)  # of each step. Only colo's are counted
     figures: dict[str, float] = field(default_factory=dict)
     peak_mib: float = 0.0
     started_at: float = 0.0
@@ -51,6 +52,7 @@ class Stopwatch:
         self.step_s.append(time.monotonic() - self.started_at)
         if result is not None:
             self.losses.append(float(result.loss))
+            self.targets.append(float(result.targets))
         self.peak_mib = peak_bytes(torch.device(self.device)) / MIB
         wait_for_turn()
         self.started_at = time.monotonic()
@@ -94,11 +96,15 @@ def _report(options: argparse.Namespace, results: dict[str, list[Stopwatch]], pe
     }
     peak_mib = {name: max(each.peak_mib for each in ranks) for name, ranks in results.items()}
 
+    # Speed is in targets a second. The peer has the batches of the first variant, and a later one may pack its own.
+    peers_targets = next(iter(results.values()))[0].targets
     lines, figures = [], {}
     for name, ranks in results.items():
-        speeds = [theirs / ours for theirs, ours in zip(step_s[peer], step_s[name], strict=True)][_WARMUP:]
+        work = sum((ranks[0].targets or peers_targets)[_WARMUP:]) / sum(peers_targets[_WARMUP:])
+        speeds = [work * theirs / ours for theirs, ours in zip(step_s[peer], step_s[name], strict=True)][_WARMUP:]
         speed, memory = statistics.median(speeds), peak_mib[name] / peak_mib[peer]
         figures[name] = {"speed": speed, "memory": memory, "step_s": step_s[name], "losses": ranks[0].losses}
+        figures[name]["speed_quartiles"] = quartiles(speeds)
         spread = "{:.2f} to {:.2f}".format(*quartiles(speeds))
         held_out = ", ".join(f"{key} {value:.3g}" for key, value in ranks[0].figures.items())
         seconds = f"{statistics.median(step_s[name][_WARMUP:]):.2f}"

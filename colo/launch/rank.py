@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from colo import compat
+from colo.host import limits as host_limits
 from colo.job.check import check
 from colo.job.job import Ready
 from colo.job.trainer import train
@@ -22,6 +23,8 @@ from colo.launch.processes import Stopped
 from colo.launch.tuning import tune_cpu_rank
 from colo.launch.watchdog import ANSWER_S, watch
 from colo.tracking.files import explaining_a_full_disk
+
+logger = logging.getLogger(__name__)
 
 
 def show_notices(rank: int = 0) -> None:
@@ -53,6 +56,8 @@ def run_rank(ready: Ready, store: dist.Store, timeout_s: float, abort: Abort | N
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=backend_timeout)
     if ready.job.tune_cpu and ready.job.setup.device_type == "cpu":
         tune_cpu_rank(offload=ready.job.setup.offload is not None)
+    if backend == "gloo":
+        _note_crowding(int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_a_full_disk(ready.job.run_dir))
@@ -62,6 +67,13 @@ def run_rank(ready: Ready, store: dist.Store, timeout_s: float, abort: Abort | N
     # Not after a failure, when it could wait for a collective that never ends.
     dist.destroy_process_group()
     return result
+
+
+def _note_crowding(local_ranks: int) -> None:
+    cores = host_limits.cores()
+    if local_ranks > max(cores, 1):
+        message = "%d ranks take turns on %g cores. The result is the same, but fewer ranks would be faster here."
+        logger.info(message, local_ranks, cores)
 
 
 def unless_interrupted(result: dict[str, Any]) -> dict[str, Any]:
