@@ -17,7 +17,7 @@ from colo.planner.cost import profiles
 from colo.tensor import Link, Mesh
 
 _LOCAL_EFFICIENCY = 0.85  # the rates are measured with warm caches, and with no other rank beside this one
-# A call is timed in a tight loop. In a CPU's step, the kernels between calls push the interpreter out of the caches.
+# A call is timed in a tight loop. Ranks that share a core push each other out of its caches, and call so much slower.
 _COLD_CALL = 6
 _NETWORK_LATENCY_US = 50.0
 _USABLE_SHARE_OF_RAM = 0.9
@@ -124,9 +124,9 @@ def _cpu_cluster(local_ranks: int) -> Cluster:
     """Each rank is a device, with an equal share of the cores and the memory that this process may use."""
     cores = host_limits.cores()
     figures: dict[str, Any] = profiles.figures_for("cpu", threads=max(1, int(cores) // local_ranks))
-    figures["op_overhead_us"] *= _COLD_CALL
     # More ranks than cores take turns.
     crowding = max(1.0, local_ranks / cores)
+    figures["op_overhead_us"] *= min(crowding**2, _COLD_CALL)
     for key in figures:
         if profiles.is_a_time(key):
             figures[key] *= crowding
