@@ -12,6 +12,7 @@ from colo.parallel import FSDP, Auto, DiskOffload, TensorParallel, Zero
 from colo.pipeline import OneFOneB
 from colo.precision import BF16, BF16Master
 from colo.reparam import LoRA, SpectralNorm
+from tests.grids import exhaustive
 from tests.job import jobs
 from tests.job.jobs import assert_matches, exported, make_data, make_job, metrics, run
 
@@ -43,8 +44,8 @@ def assert_identical(one, other):
     ("before", "after"),
     [
         ("2x2 zero", "one process"),
-        ("2x2 fsdp", "4x1 ddp"),
-        ("2x2 zero", "two stages"),
+        exhaustive("2x2 fsdp", "4x1 ddp"),
+        exhaustive("2x2 zero", "two stages"),
         ("2x2 tp", "2 zero, on disk"),
         ("two stages of zero", "2x2 auto"),
         ("2 zero, on disk", "2x2 fsdp"),

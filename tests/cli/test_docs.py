@@ -47,7 +47,15 @@ def test_the_pages_have_commands_to_run():
     assert {page.name for page in PAGES} >= {"configuration.md", "sweeps.md"}
 
 
-SLOW_PAGES = ("parallelism.md", "sweeps.md", "checkpoints.md", "reparameterization.md")
+SLOW_PAGES = (
+    "parallelism.md",
+    "sweeps.md",
+    "checkpoints.md",
+    "reparameterization.md",
+    "training.md",
+    "optimizers.md",
+    "correctness.md",
+)
 CASES = [exhaustive(page) if page.name in SLOW_PAGES else page for page in PAGES]
 
 

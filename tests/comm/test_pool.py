@@ -9,6 +9,7 @@ import torch
 
 from colo.comm import pool
 from colo.precision import BF16
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, start
 from tests.reference import make_batch, make_model
@@ -107,7 +108,7 @@ def _matches(name, settings):
     ("name", "settings"),
     [
         ("llama", {"parallel": "tp", "micro_batches": 2, "recompute": True}),
-        ("gpt2", {"parallel": "zero"}),
+        exhaustive("gpt2", {"parallel": "zero"}),
         ("llama", {"parallel": "auto", "pipeline": "zero_bubble"}),
     ],
 )

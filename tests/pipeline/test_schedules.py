@@ -7,7 +7,7 @@ import torch
 
 import colo
 from colo.pipeline import GPipe, Interleaved, OneFOneB
-from tests.grids import pairs
+from tests.grids import exhaustive, pairs
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, check, plan_of, start
 from tests.planner.forcing import one_capture
@@ -30,7 +30,10 @@ def _every_schedule(name, mesh, settings):
             assert held and held < {name for name, _ in model.named_parameters()}
 
 
-@pytest.mark.parametrize(("name", "mesh"), pairs(DEEPER, ["2", "4"]))
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [*pairs(["llama", "awkward"], ["2", "4"]), *(exhaustive(name, mesh) for name in ("gpt2", "bert") for mesh in "24")],
+)
 def test_every_schedule_matches_one_process_as_shapes_change(name, mesh):
     run_on_ranks(int(mesh), _every_schedule, name, mesh, {"micro_batches": 3} if mesh == "2" else {})
 
@@ -44,7 +47,7 @@ def test_every_schedule_matches_one_process_with_tensor_and_data_parallelism():
     ("name", "settings"),
     [
         ("awkward", {"parallel": "zero", "pipeline": "zero_bubble", "recompute": True}),
-        ("awkward", {"parallel": "ddp", "pipeline": "interleaved", "offload": "disk"}),
+        exhaustive("awkward", {"parallel": "ddp", "pipeline": "interleaved", "offload": "disk"}),
         ("t5", {"parallel": "auto", "pipeline": "1f1b", "recompute": True}),
     ],
 )

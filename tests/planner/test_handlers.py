@@ -182,7 +182,7 @@ def _priced_and_run(zoo):
     return pairs
 
 
-@pytest.mark.parametrize("zoo", [zoo if zoo in (Products, Attention) else exhaustive(zoo) for zoo in ZOOS])
+@pytest.mark.parametrize("zoo", [zoo if zoo is Attention else exhaustive(zoo) for zoo in ZOOS])
 def test_random_plans_on_two_axes_match_and_run_the_collectives_that_were_priced(zoo):
     for priced, run in run_on_ranks(4, _priced_and_run, zoo)[0]:
         assert priced and run == pytest.approx(priced)

@@ -30,7 +30,7 @@ def _under_many_plans(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2", "llama", "resnet", "awkward", *map(exhaustive, ["bert", "mixtral", "qwen2", "vit", "t5"])]
+    "name", ["llama", "resnet", "awkward", *map(exhaustive, ["gpt2", "bert", "mixtral", "qwen2", "vit", "t5"])]
 )
 def test_solved_and_random_plans_match_one_process(name):
     plans = run_on_ranks(4, _under_many_plans, name)[0]

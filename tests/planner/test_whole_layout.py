@@ -84,9 +84,10 @@ class Unsplittable(nn.Linear):
         return torch.cdist(super().forward(x), self.weight).mean()
 
 
-def test_auto_runs_the_models_own_forward_where_an_operator_without_a_handler_is_most_of_the_work():
-    plan = plan_of(Unsplittable(64, 64), {"x": torch.zeros(256, 64)}, mesh=4)
-    assert plan.program is None and plan.parallel in ("ddp", "zero") and "cdist" in plan.note
+def test_auto_keeps_a_slow_graph_where_the_loss_has_an_unknown_operator_that_might_join_rows():
+    plan = plan_of(Unsplittable(64, 64), {"x": torch.zeros(256, 64)}, mesh=4, predict=True)
+    assert plan.program and "cdist" in plan.fallbacks[0]
+    assert plan.estimate.step_s > 1.2 * plan.alternatives["ddp"].step_s
 
 
 def test_what_the_user_has_set_stays_set(tmp_path):
