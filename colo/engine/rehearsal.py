@@ -11,7 +11,7 @@ The trials run on the engine itself, so they need no device that could hold the 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -25,6 +25,7 @@ from colo.engine.passes import Passes, Purpose, not_compiled
 from colo.engine.setup import Setup
 from colo.engine.watcher import Watcher
 from colo.errors import ColoError, place_in_own_code
+from colo.parallel.managed import ManagedModel
 from colo.parallel.weights.weight import ShardedModel
 from colo.pipeline import batches
 from colo.pipeline.micro_batches import BatchSplit, MicroBatch, WholeBatch, micro_batch_bounds
@@ -195,8 +196,9 @@ class Rehearsal:
     def _undone(self, fixes_draws: bool) -> Iterator[Watcher]:
         """Around trials, after which the weights, buffers and Python state are as they were before."""
         watcher = Watcher(self._model, fixes_draws)
+        exactly = self._sharded.reducing_in_fp32() if isinstance(self._sharded, ManagedModel) else nullcontext()
         try:
-            with without_a_trace(self._model), not_compiled(bool(self._setup.compile)):
+            with without_a_trace(self._model), not_compiled(bool(self._setup.compile)), exactly:
                 yield watcher
         finally:
             self._sharded.take_changes()

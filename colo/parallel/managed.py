@@ -96,6 +96,16 @@ class ManagedModel:
         if device.type != "cpu" and plan.mesh.size > 1:
             self._make_process_groups()
 
+    @contextmanager
+    def reducing_in_fp32(self) -> Iterator[None]:
+        """For the start-up check, which would take the rounding of `reduce_in_bf16` for a fault of the model."""
+        reducer = self._collectives.reducer
+        in_bf16, reducer.in_bf16 = reducer.in_bf16, False
+        try:
+            yield
+        finally:
+            reducer.in_bf16 = in_bf16
+
     # One step
 
     @contextmanager

@@ -89,12 +89,13 @@ def test_a_rotary_embedding_that_writes_bf16_has_the_bits_of_a_cast():
     assert torch.equal(*(torch.autograd.grad(result, x, grad)[0] for result in (direct, cast)))
 
 
-def _errors_of_gradients(parallel, mesh):
+def _errors_of_gradients(parallel, mesh, pipeline):
     model, batch = make_model("llama"), make_batch("llama")
     plain = copy.deepcopy(model)
     plain(**batch).loss.backward()
-    engine = start(model, batch, mesh=mesh, parallel=parallel)
+    engine = start(model, batch, mesh=mesh, parallel=parallel, pipeline=pipeline)
     engine.backward(batch)
+    assert not engine.differences  # the rounding is no fault of the model
     found = dict(engine.full_gradients())
     assert all(grad.dtype is torch.float32 for grad in found.values())
     errors = [float((found[name] - each.grad).norm() / each.grad.norm()) for name, each in plain.named_parameters()]
@@ -103,9 +104,13 @@ def _errors_of_gradients(parallel, mesh):
     return errors
 
 
-@pytest.mark.parametrize(("kind", "mesh"), [(DDP, "2"), (DDP, "3"), (Zero, "2")])
-def test_gradients_that_are_reduced_in_bf16_are_off_by_its_rounding_and_no_more(kind, mesh):
-    errors = run_on_ranks(int(mesh), _errors_of_gradients, kind(reduce_in_bf16=True), mesh)[0]
+@pytest.mark.parametrize(
+    ("kind", "mesh", "pipeline"), [(DDP, "2", None), (DDP, "3", None), (Zero, "2", None), (Zero, "2x2", "1f1b")]
+)
+def test_gradients_that_are_reduced_in_bf16_are_off_by_its_rounding_and_no_more(kind, mesh, pipeline):
+    errors = run_on_ranks(colo.Mesh.parse(mesh).size, _errors_of_gradients, kind(reduce_in_bf16=True), mesh, pipeline)[
+        0
+    ]
     assert min(errors) > 1e-4 and max(errors) < 2**-7
 
 

@@ -67,7 +67,7 @@ class Referee:
     def __init__(self, job: Job, plain: PlainModel) -> None:
         self._job = job
         self._plain = plain
-        self._is_fp32 = isinstance(job.setup.precision, FP32)
+        self._is_fp32 = isinstance(job.setup.precision, FP32) and not job.setup.parallel.reduce_in_bf16
         self._bounds = _FP32 if self._is_fp32 else _BF16
         self._steps: list[dict[str, Any]] = []  # the figures of each step that has passed, for check.json
         self._update_sizes: dict[str, float] = {}  # the most that the plain optimizer moved each weight by
@@ -140,8 +140,10 @@ class Referee:
             flush=True,
         )
         if not self._is_fp32:
-            name = self._job.setup.precision.name
-            print(f"The plain process is fp32, so {name} gets wide bounds. For the tight ones add precision=fp32.")
+            name, cure = self._job.setup.precision.name, "precision=fp32"
+            if self._job.setup.parallel.reduce_in_bf16:
+                name, cure = "a sum in bf16", "precision=fp32 parallel.reduce_in_bf16=false"
+            print(f"The plain process is fp32, so {name} gets wide bounds. For the tight ones add {cure}.")
         return self._save("finished")
 
     def _measure_plain_gradients(self) -> tuple[dict[str, float], float]:

@@ -44,7 +44,7 @@ class GradientReducer:
         self._device = device
         self._bucket_bytes = bucket_bytes
         self._copier = copier
-        self._in_bf16 = in_bf16
+        self.in_bf16 = in_bf16
         self._open_bucket: set[ManagedWeight] = set()
         self._open_bytes = 0
         self._in_flight: list[tuple[list[ManagedWeight], Pending]] = []
@@ -149,7 +149,7 @@ class GradientReducer:
             self._add_to_grad(weight, total)
 
     def _to_send(self, grad: Tensor, group: Group) -> Tensor:
-        return pool.cast(grad, torch.bfloat16) if self._in_bf16 and group.size > 1 else grad
+        return pool.cast(grad, torch.bfloat16) if self.in_bf16 and group.size > 1 else grad
 
     def _take_unreduced_grad(self, weight: ManagedWeight) -> Tensor:
         """This rank's term of the sum, in `used_shape`. It is zero where only other ranks used the weight."""
