@@ -86,9 +86,9 @@ def benchmark_step(side: str, machine: Machine, scratch: Path, logs: Path, limit
 
 
 def tests_step(workers: int, scratch: Path, logs: Path, limit_s: float) -> Step:
-    command = [sys.executable, "-m", "pytest", "tests/test_cuda.py", "-v", "--tb=short", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", "tests/cuda", "-v", "--tb=short", "-p", "no:cacheprovider"]
     command += ["-p", "xdist.plugin", "-n", str(workers), f"--junitxml={scratch / 'tests.xml'}"]
-    return Step("tests/test_cuda.py", [*command, f"--basetemp={scratch / 'tests'}"], limit_s, logs / "tests.log")
+    return Step("tests/cuda", [*command, f"--basetemp={scratch / 'tests'}"], limit_s, logs / "tests.log")
 
 
 def layout_step(number: int, layout: str, machine: Machine, scratch: Path, logs: Path, limit_s: float) -> Step:

@@ -1,4 +1,4 @@
-"""Run a function on real gloo ranks. The ranks are forked from a preloaded server and kept between tests."""
+"""Run a function on real ranks. The ranks are forked from a preloaded server and kept between tests."""
 
 import atexit
 import contextlib
@@ -23,11 +23,27 @@ class RankFailure(AssertionError):
     pass
 
 
-def _serve(rank, size, store, pipe, environment):
+def nccl_environment(rank, size):
+    """What gives a rank its GPU, and keeps NCCL's sockets on the loopback interface.
+
+    With too few GPUs all ranks take turns on the first. NCCL allows that only if it takes them for different hosts.
+    """
+    environment = {"NCCL_SOCKET_IFNAME": "lo", "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
+    if size > torch.cuda.device_count():
+        environment.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"host-{rank}", NCCL_NET="Socket")
+    return environment
+
+
+def _serve(rank, size, store, pipe, environment, has_nccl):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0")
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=_TIMEOUT_S)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    backend = "gloo"
+    if has_nccl:
+        os.environ.update(nccl_environment(rank, size))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     with contextlib.suppress(EOFError):
         while True:
             work = pipe.recv_bytes()
@@ -40,13 +56,13 @@ def _serve(rank, size, store, pipe, environment):
 
 
 class _Pool:
-    def __init__(self, size):
+    def __init__(self, size, has_nccl):
         context = multiprocessing.get_context("forkserver")
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = rank, size, f"{self.folder.name}/store", theirs, dict(os.environ)
+            arguments = rank, size, f"{self.folder.name}/store", theirs, dict(os.environ), has_nccl
             self.processes.append(context.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             self.pipes.append(ours)
@@ -76,12 +92,13 @@ class _Pool:
 def run_on_ranks(size, function, *args, pool="cpu"):
     """Each rank's return value. ``function`` must be importable, and a failure on any rank fails the call.
 
-    Work that changes its process for good, as a pretend GPU does, names a ``pool`` of its own.
+    Work that changes its process for good, as a pretend GPU does, names a ``pool`` of its own. The pool "nccl" is on
+    real GPUs.
     """
     key = pool, size
     if key not in _pools:
         multiprocessing.set_forkserver_preload(_PRELOAD)
-        _pools[key] = _Pool(size)
+        _pools[key] = _Pool(size, has_nccl=pool == "nccl")
         atexit.unregister(_close_all)
         atexit.register(_close_all)
     try:

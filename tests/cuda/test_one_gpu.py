@@ -1,4 +1,4 @@
-"""The CUDA paths, against plain PyTorch on the CPU. They skip without a GPU."""
+"""The engine on one real GPU, against plain PyTorch on the CPU."""
 
 import copy
 
@@ -8,12 +8,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import colo
 from colo.precision import fused_adamw
-from tests.cli_harness import TINY, run_cli
+from tests.cuda import needs_a_gpu
 from tests.parity import assert_matches, start
 from tests.precision.test_updates import Dot
 from tests.reference import adamw, make_batch, make_model, train_plainly
 
-pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+pytestmark = needs_a_gpu
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "awkward"])
@@ -87,13 +87,3 @@ def test_a_steady_step_never_waits_for_the_gpu(precision, parallel):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert results[-1].loss.item() < before[0]
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize(
-    "layout",
-    ["parallel=ddp", "parallel=fsdp", "parallel=zero", "parallel=tp", "pipeline=1f1b", "pipeline=zero_bubble"],
-)
-def test_two_gpus_match_one_process(layout, tmp_path):
-    result = run_cli(*TINY, "mode=check", "device=cuda", "mesh=2", layout, f"hydra.run.dir={tmp_path}")
-    assert result.returncode == 0, result.output
