@@ -18,6 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeProcessGroup  # the 
 
 from benchmarks.pretend_cuda import Gpu, memory
 from benchmarks.pretend_cuda.collectives import Message, Work
+from benchmarks.pretend_cuda.gpu import Operands
 from benchmarks.pretend_cuda.memory import Block, behind, block_of, map_tensors, on_device
 from benchmarks.pretend_cuda.operators import Call
 from benchmarks.pretend_cuda.sites import current_site
@@ -167,6 +168,10 @@ class CountingGpu(Gpu):
     def run_triton(self, launch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.counts.launches[current_site(), "copy_"] += 1  # the table of the tensors' addresses
         self.counts.launches[current_site(), "triton"] += 1
+
+    def run_layer_kernel(self, launch: Callable[..., Any], reads: Operands, writes: Operands) -> None:
+        self.counts.launches[current_site(), "triton"] += 1
+        self.counts.moved_bytes += sum(map(_distinct_bytes, memory.tensors_in(*reads, *writes)))
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         self.counts.launches[current_site(), "copy_"] += 1

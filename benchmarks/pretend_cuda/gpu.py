@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,8 @@ from benchmarks.pretend_cuda.memory import Block
 if TYPE_CHECKING:
     from benchmarks.pretend_cuda.collectives import Message
     from benchmarks.pretend_cuda.operators import Call
+
+Operands = Sequence[Tensor | None]
 
 _current: Gpu
 
@@ -50,7 +52,11 @@ class Gpu(ABC):
 
     @abstractmethod
     def run_triton(self, launch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Stand in for ``launch(*args, **kwargs)``, which starts one Triton kernel."""
+        """Stand in for ``launch(*args, **kwargs)``, which starts the Triton kernel of the update."""
+
+    @abstractmethod
+    def run_layer_kernel(self, launch: Callable[..., Any], reads: Operands, writes: Operands) -> None:
+        """Stand in for ``launch(reads, writes)``, which starts any other Triton kernel."""
 
     @abstractmethod
     def copy(self, target: Tensor, source: Tensor) -> None:

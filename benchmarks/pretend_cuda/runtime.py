@@ -18,7 +18,7 @@ from benchmarks.pretend_cuda import gpu, memory
 from benchmarks.pretend_cuda.backend import translate
 from benchmarks.pretend_cuda.memory import CUDA
 from benchmarks.pretend_cuda.streams import Event, Stream
-from colo.kernels import update
+from colo.kernels import triton_launch, update
 
 _GPUS_A_HOST = 8
 _H100 = {
@@ -185,11 +185,18 @@ def _patch_cuda_module() -> None:
 
 
 def _patch_triton_launch() -> None:
-    """Triton talks to the driver and not to torch, so the one function that launches colo's kernels is replaced."""
-    true_launch = update.launch
+    """Triton talks to the driver and not to torch, so the two functions that launch colo's kernels are replaced."""
+    true_launch, true_layer_launch = update.launch, triton_launch.launch
 
     def launch(*args: Any, **kwargs: Any) -> Any:
         with gpu.current().simulating():
             return gpu.current().run_triton(true_launch, args, kwargs)
 
-    update.launch = launch
+    def layer_launch(name: str, programs: int, tile: Any, reads: Any, writes: Any, *numbers: Any) -> None:
+        def launch_on(reads: gpu.Operands, writes: gpu.Operands) -> None:
+            true_layer_launch(name, programs, tile, reads, writes, *numbers)
+
+        with gpu.current().simulating(), torch._C.DisableTorchFunction():
+            gpu.current().run_layer_kernel(launch_on, reads, writes)
+
+    update.launch, triton_launch.launch = launch, layer_launch

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from colo.parallel.lowering.stages import LoweredStage, Lowering
 from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
 from colo.pipeline.micro_batches import BatchSplit, GlobalBatch
-from colo.pipeline.runner import BoundaryTensor, Stage, upload
+from colo.pipeline.runner import Stage
 from colo.pipeline.timetable import Timetable
 from colo.planner import Plan, plan_file
 from colo.planner.capture import rewrites
@@ -57,20 +57,6 @@ class _Captured:
         if shapes not in self.binds:
             self.binds[shapes] = self.program.graph.bind(shapes) is not None
         return self.binds[shapes]
-
-
-@dataclasses.dataclass(frozen=True)
-class _DeviceStage:
-    """A lowered stage that takes its inputs from the host, as the runner gives them."""
-
-    lowered: LoweredStage
-    device: torch.device
-
-    def __call__(self, batch: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
-        return self.lowered(upload(batch, self.device), received, seed)
-
-    def boundary_tensors(self, outgoing: bool) -> list[BoundaryTensor]:
-        return self.lowered.outgoing if outgoing else self.lowered.incoming
 
 
 class LoweredWork(NamedTuple):
@@ -274,7 +260,7 @@ class Programs:
 
     def _lower_anew(
         self, program: Program, shapes: Any, compiles: bool, whole_outputs: bool
-    ) -> Mapping[int, _DeviceStage]:
+    ) -> Mapping[int, LoweredStage]:
         """This rank's stages by their index, for inputs of these shapes."""
         plan = self._plan
         if (program, compiles) not in self._lowerings:
@@ -284,8 +270,7 @@ class Programs:
             self._lowerings[program, compiles] = Lowering(program, own_stages, self._runtime, compiles, whole_outputs)
         sizes = program.graph.bind(shapes)
         assert sizes is not None
-        stages = self._lowerings[program, compiles].stages_at(sizes)
-        return {index: _DeviceStage(stage, self._runtime.device) for index, stage in stages.items()}
+        return self._lowerings[program, compiles].stages_at(sizes)
 
 
 def _first_that_serves(candidates: list[_Captured], signature: Any, shapes: Any, wanted: Wanted) -> _Captured | None:

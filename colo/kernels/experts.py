@@ -13,7 +13,7 @@ from torch import Tensor
 from colo import compat
 from colo.comm import pool
 from colo.comm.collectives import Group
-from colo.kernels import hints
+from colo.kernels import activations, hints, triton_launch
 from colo.kernels.dispatch import Dispatch, ExpertPlaces
 from colo.kernels.products import autocast_dtype
 
@@ -173,7 +173,14 @@ def _outer_products(left: Tensor, right: Tensor, dispatch: Dispatch, grouped: bo
     return result
 
 
+def _has_a_kernel(function: Activation, inner: Tensor) -> bool:
+    return function == ("side by side", _GATED_SILU) and triton_launch.suits(inner)
+
+
 def _activated(function: Activation, inner: Tensor, gates: Tensor) -> Tensor:
+    if _has_a_kernel(function, inner):
+        first, second = function.split(inner)
+        return activations.fused_result(first, second, gates.contiguous())
     if function.steps == _GATED_SILU:
         first, second = function.split(inner)
         return torch.ops.aten.silu.out(first, out=pool.empty(first.shape, first)).mul_(second).mul_(gates)
@@ -201,6 +208,9 @@ class _GatedActivation(torch.autograd.Function):
 
         inner_grad = pool.empty_like(inner)
         (first, second), (first_grad, second_grad) = function.split(inner), function.split(inner_grad)
+        if _has_a_kernel(function, inner):
+            gates_grad = activations.fused_gradients(grad, first, second, gates.contiguous(), first_grad, second_grad)
+            return inner_grad, gates_grad, None
         torch.ops.aten.silu.out(first, out=second_grad).mul_(grad)
         gates_grad = torch.mul(second_grad, second, out=first_grad).sum(1, keepdim=True, dtype=torch.float32)
         second_grad.mul_(gates)

@@ -1,7 +1,7 @@
 """What a kernel knows about a tensor that it made, for whoever gets that tensor next.
 
 A graph or autograd passes the tensor on, with no place for a second result. So the facts are kept here, for as long as
-the tensor lives. Each only saves memory: a reader that finds none does the safe thing.
+the tensor lives. Each only saves memory or work: a reader that finds none does the safe thing.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _sources = WeakIdKeyDictionary()
 _unshared_gradients = WeakIdKeyDictionary()
+_host_labels = WeakIdKeyDictionary()
 
 
 def note_sources(tensor: Tensor, remake: Callable[..., Tensor], *sources: Tensor) -> None:
@@ -32,3 +33,14 @@ def note_unshared(gradient: Tensor) -> None:
 
 def is_unshared(gradient: Tensor) -> bool:
     return gradient in _unshared_gradients
+
+
+def note_host_labels(labels: Tensor, on_host: Tensor) -> None:
+    """Say that ``labels`` has only elements of ``on_host``, each at most once, besides labels that are ignored."""
+    _host_labels[labels] = on_host
+
+
+def most_targets(labels: Tensor, ignored: int) -> int | None:
+    """A bound on how many labels are not ignored, if one can be had without asking the device."""
+    on_host = _host_labels.get(labels)
+    return None if on_host is None else int(on_host.ne(ignored).sum())

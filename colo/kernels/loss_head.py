@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from colo import compat
@@ -18,12 +19,15 @@ from colo.comm.collectives import Group
 from colo.kernels import hints
 from colo.kernels.embedding import Window
 from colo.kernels.products import add_product, autocast_dtype, wide_product
+from colo.kernels.softmax import losses_and_gradient
 
 # A softmax over many classes is below fp16's normal range, so the logits' gradient is kept this many times larger.
 FP16_BOOST = 2.0**14
 _CHUNK_LOGITS_ON_CPU = 2**24
 _CHUNK_LOGITS_ON_GPU = 2**28
 _CHUNK_ROWS_ALWAYS_ALLOWED = 256
+_MOST_KEPT_SHARE = 0.9  # of the rows. To drop fewer would not repay gathering the rest
+_ALIGNMENT = 64  # a GPU's fastest products want their sizes to be multiples of this
 
 
 def chunk_rows(rows: int, classes: int, on_cpu: bool) -> int:
@@ -36,7 +40,11 @@ def chunk_rows(rows: int, classes: int, on_cpu: bool) -> int:
     most_logits = _CHUNK_LOGITS_ON_CPU if on_cpu else _CHUNK_LOGITS_ON_GPU
     most_rows = max(_CHUNK_ROWS_ALWAYS_ALLOWED, most_logits // classes)
     chunks = math.ceil(rows / most_rows)
-    return math.ceil(rows / chunks)
+    return math.ceil(rows / chunks) if on_cpu else min(_aligned(math.ceil(rows / chunks)), rows)
+
+
+def _aligned(size: int) -> int:
+    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
 
 
 def linear_cross_entropy(
@@ -54,7 +62,7 @@ def linear_cross_entropy(
     Where ``group`` shares the classes and this rank has ``window`` of them, the ranks' results add up to the loss.
     With ``values``, those are the weight's, in any precision, and ``weight`` only receives the fp32 gradient.
     """
-    loss, _ = _apply(x.flatten(0, -2), weight, bias, labels.flatten(), ignored, window, group, values, False)
+    loss, _ = _apply(x, weight, bias, labels, ignored, window, group, values, False)
     return loss
 
 
@@ -69,14 +77,14 @@ def linear_cross_entropy_argmax(
     values: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `linear_cross_entropy`, and also each row's likeliest class [...], which all ranks of ``group`` get."""
-    loss, classes = _apply(x.flatten(0, -2), weight, bias, labels.flatten(), ignored, window, group, values, True)
+    loss, classes = _apply(x, weight, bias, labels, ignored, window, group, values, True)
     return loss, classes.view(labels.shape)
 
 
 @torch.compiler.disable
-def _apply(*arguments: Any) -> Any:
+def _apply(x: Tensor, *arguments: Any) -> Any:
     # Inside an autograd.Function's forward, gradients are always off.
-    return _FusedHead.apply(*arguments, torch.is_grad_enabled())
+    return _FusedHead.apply(x.flatten(0, -2), *arguments, torch.is_grad_enabled())
 
 
 @dataclass
@@ -85,7 +93,8 @@ class HeadGradients:
 
     boost: float
     x_shape: torch.Size
-    kept_rows: Tensor | None = None  # the indices of the rows with a target, if the others were dropped
+    classes: int  # of this rank. The logits may have more, as padding
+    kept_rows: Tensor | None = None  # the indices of the rows that were projected, if others were dropped
     x_chunks: list[Tensor] = field(default_factory=list)
     weight: Tensor | None = None
     bias: Tensor | None = None
@@ -97,7 +106,7 @@ class HeadGradients:
             add_product(self.weight, logits_grad.T, x)
 
     def add_to_bias(self, logits_grad: Tensor) -> None:
-        share = logits_grad.sum(0, dtype=torch.float32)
+        share = logits_grad.sum(0, dtype=torch.float32)[: self.classes]
         self.bias = share if self.bias is None else self.bias + share
 
     def scaled_x(self, scale: Tensor) -> Tensor | None:
@@ -118,7 +127,7 @@ class _FusedHead(torch.autograd.Function):
         x: Tensor,  # [rows, features]
         weight: Tensor,
         bias: Tensor | None,
-        labels: Tensor,  # [rows]
+        labels: Tensor,  # [...], one for each row
         ignored: int,
         window: Window | None,
         group: Group | None,
@@ -130,16 +139,18 @@ class _FusedHead(torch.autograd.Function):
         dtype = autocast_dtype(x, otherwise=x.dtype)
         window = window or Window(start=0, length=len(weight), total=len(weight))
         needs_x, needs_weight, needs_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
-        grads = ctx.grads = HeadGradients(boost=FP16_BOOST if dtype is torch.float16 else 1.0, x_shape=x.shape)
+        gradient_dtype = dtype if needs_x or needs_weight or needs_bias else None
+        grads = ctx.grads = HeadGradients(FP16_BOOST if dtype is torch.float16 else 1.0, x.shape, window.length)
 
+        most_targets = hints.most_targets(labels, ignored)
+        labels = labels.flatten()
         counted = labels != ignored
         is_class = (labels >= 0) & (labels < window.total)
         compat.assert_on_device((~counted | is_class).all(), "a label is outside the classes")
-        # Dropping the ignored rows needs their number, which on a GPU would mean waiting for it.
-        drops_ignored = x.is_cpu and not with_argmax
-        if drops_ignored and not counted.all():
-            kept = grads.kept_rows = counted.nonzero()[:, 0]
+        if not with_argmax and (kept := _rows_to_keep(counted, most_targets)) is not None:
+            grads.kept_rows = kept
             x, labels, counted = x[kept], labels[kept], counted[kept]
+        targets = labels - window.start
 
         rows_per_chunk = chunk_rows(len(x), window.total, x.is_cpu)
         total = x.new_zeros((), dtype=torch.float32)
@@ -147,20 +158,27 @@ class _FusedHead(torch.autograd.Function):
         with torch.autocast(x.device.type, enabled=False):
             x = x.to(dtype)
             matrix = (weight if values is None else values).to(dtype)
-            chunks = [tensor.split(rows_per_chunk) for tensor in (x, labels - window.start, counted)]
-            for x_chunk, targets, counted_chunk in zip(*chunks, strict=True):
+            is_padded = x.is_cuda and dtype.itemsize == 2 and len(matrix) % 8 != 0
+            if is_padded:
+                # With rows that do not start on 16 bytes, each of the three products takes several times as long.
+                matrix = F.pad(matrix, (0, 0, 0, _aligned(len(matrix)) - len(matrix)))
+                targets = targets.where(targets < window.length, -1)
+            chunks = [tensor.split(rows_per_chunk) for tensor in (x, targets, counted)]
+            for x_chunk, targets_chunk, counted_chunk in zip(*chunks, strict=True):
                 logits = wide_product(x_chunk, matrix.T)
+                if is_padded:
+                    logits[:, window.length :].fill_(-torch.inf)
                 if bias is not None:
-                    logits.add_(bias)
+                    logits[:, : window.length].add_(bias)
                 if with_argmax:
                     classes.append(_argmax(logits, window, group))
-                losses, logits_grad, _ = losses_and_gradient(logits, targets, counted_chunk, group)
+                losses, logits_grad, _ = losses_and_gradient(
+                    logits, targets_chunk, counted_chunk, group, grads.boost, gradient_dtype
+                )
                 del logits  # these two are the largest tensors of a step, so each goes as soon as it can
                 total = total + losses.sum()
-                if drops_ignored and grads.boost == 1:
-                    logits_grad = logits_grad.to(dtype)
-                elif needs_x or needs_weight or needs_bias:
-                    logits_grad = masked_and_boosted(logits_grad, counted_chunk, grads.boost, dtype)
+                if logits_grad is None:
+                    continue
                 if needs_x:
                     grads.x_chunks.append(wide_product(logits_grad, matrix))
                 if needs_bias:
@@ -192,9 +210,20 @@ class _FusedHead(torch.autograd.Function):
                 grads.weight.mul_(scale)
         x_grad = grads.scaled_x(scale)
         if grads.weight is not None:
+            grads.weight = grads.weight[: grads.classes]
             hints.note_unshared(grads.weight)
         bias_grad = None if grads.bias is None else grads.bias * scale
         return x_grad, grads.weight, bias_grad, *[None] * 7
+
+
+def _rows_to_keep(counted: Tensor, most_targets: int | None) -> Tensor | None:
+    """The indices of the rows that are worth projecting, or None for all. On a GPU, a few of them are ignored."""
+    if counted.is_cpu:
+        return None if counted.all() else counted.nonzero()[:, 0]
+    # Counting them here would mean waiting for the GPU, so it takes a bound that the host knows.
+    if most_targets is None or (size := _aligned(max(most_targets, 1))) > _MOST_KEPT_SHARE * len(counted):
+        return None
+    return counted.logical_not().argsort(stable=True)[:size]
 
 
 def _argmax(logits: Tensor, window: Window, group: Group | None) -> Tensor:
@@ -207,37 +236,3 @@ def _argmax(logits: Tensor, window: Window, group: Group | None) -> Tensor:
     top_logits, top_classes = group.stack(mine).unbind(1)
     # Lower ranks have lower classes, so a tie goes to the lowest class, as on one device.
     return top_classes.gather(0, top_logits.argmax(0, keepdim=True))[0].long()
-
-
-def losses_and_gradient(
-    logits: Tensor, targets: Tensor, counted: Tensor, group: Group | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """This rank's term of each row's loss, its gradient for a counted row's logits, and the log-sum-exp [rows, 1].
-
-    ``logits`` is [rows, this rank's classes], and ``targets`` [rows] counts from this rank's first class. The
-    logits are used up.
-    """
-    # Each of these is [rows, 1].
-    target_is_here = (counted & (targets >= 0) & (targets < logits.shape[1]))[:, None]
-    targets = targets[:, None].where(target_is_here, 0)
-    target_logit = logits.gather(1, targets).where(target_is_here, 0.0)
-    top_logit = logits.amax(1, keepdim=True)
-
-    probabilities = torch.softmax(logits, 1, out=logits) if logits.is_cpu else logits.softmax(1)
-    # The top probability is exp(top_logit - log_sum_exp), which gives the latter with no second exponential.
-    log_sum_exp = top_logit - probabilities.amax(1, keepdim=True).log()
-    if group:
-        over_all_classes = group.stack(log_sum_exp).logsumexp(0)
-        probabilities.mul_((log_sum_exp - over_all_classes).exp())
-        log_sum_exp = over_all_classes
-
-    # The rank that has the target counts the whole of that row's loss.
-    losses = (log_sum_exp - target_logit).where(target_is_here, 0.0)[:, 0]
-    # The gradient is the softmax, less one at the target.
-    return losses, probabilities.scatter_add_(1, targets, -target_is_here.float()), log_sum_exp
-
-
-def masked_and_boosted(logits_grad: Tensor, counted: Tensor, boost: float, dtype: torch.dtype) -> Tensor:
-    """The gradient times ``boost`` in ``dtype``, and 0 in the rows that do not count, in one pass."""
-    result = logits_grad if dtype is torch.float32 else torch.empty_like(logits_grad, dtype=dtype)
-    return torch.mul(logits_grad, counted[:, None] * boost, out=result)

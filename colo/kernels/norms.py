@@ -9,14 +9,98 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from colo.comm.collectives import Group
-from colo.kernels.elementwise import times
+from colo.kernels import triton_launch
+from colo.kernels.elementwise import add, times
+from colo.kernels.products import autocast_dtype
+from colo.kernels.triton_launch import Tile
+
+_WIDEST_FUSED = 16384  # the kernel holds a whole row in registers
+_BACKWARD_PROGRAMS = 512  # enough to fill a GPU. Each leaves a term of the weight's gradient
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x [..., features] over its root mean square, times a weight [features]."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float, narrows: bool = False) -> Tensor:
+    """x [..., features] over its root mean square, times a weight [features].
+
+    If it ``narrows``, the result is in autocast's dtype, which is all that its readers want.
+    """
+    result, _ = residual_rms_norm(x, None, weight, eps, narrows)
+    return result
+
+
+def residual_rms_norm(
+    x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, narrows: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm` of the residual ``x + branch``, or of x alone. It also gives that residual, for its other readers.
+
+    On a GPU one kernel adds and normalises. In backward, another adds the norm's gradient to that of the other readers.
+    """
+    if branch is not None and branch.itemsize > x.itemsize:  # a model may add them either way round
+        x, branch = branch, x
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    if narrows:
+        dtype = autocast_dtype(x, otherwise=dtype)
+    operands = [x, weight] if branch is None else [x, branch, weight]
+    if triton_launch.suits(*operands) and x.dtype is torch.float32 and len(weight) <= _WIDEST_FUSED:
+        return _ResidualRMSNorm.apply(x, branch, weight, eps, dtype)
+    if branch is not None:
+        x = add(x, branch)
     if x.is_cpu and not torch.compiler.is_compiling():
-        return _RMSNorm.apply(x, weight, eps)
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
+        return _RMSNorm.apply(x, weight, eps).to(dtype), x
+    return F.rms_norm(x, x.shape[-1:], weight, eps).to(dtype), x
+
+
+class _ResidualRMSNorm(torch.autograd.Function):
+    """The host's side of the two kernels. It keeps the residual, and each row's inverse root mean square."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        x = x.contiguous()
+        total = None
+        if branch is not None:
+            branch, total = branch.contiguous(), torch.empty_like(x)
+        result, inverse_rms = torch.empty_like(x, dtype=dtype), x.new_empty(x.shape[:-1])
+        rows, width = inverse_rms.numel(), len(weight)
+        tile = Tile.across(width, whole=True)
+        reads = [x, branch, weight.contiguous()]
+        triton_launch.launch("rms_norm", tile.count(rows), tile, reads, [total, result, inverse_rms], rows, width, eps)
+
+        residual = x if total is None else total
+        ctx.save_for_backward(residual, weight, inverse_rms)
+        ctx.branch_dtype = None if branch is None else branch.dtype
+        ctx.set_materialize_grads(False)
+        if not any(ctx.needs_input_grad[:2]):  # only the weight trains
+            ctx.mark_non_differentiable(residual)
+        return result, residual
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, residual_grad: Tensor | None) -> Any:
+        _, needs_branch_grad, needs_weight_grad = ctx.needs_input_grad[:3]
+        if grad is None:
+            return residual_grad, residual_grad if needs_branch_grad else None, None, None, None
+        residual, weight, inverse_rms = ctx.saved_tensors
+        rows, width = inverse_rms.numel(), len(weight)
+        tile = Tile.across(width, whole=True)
+        programs = min(tile.count(rows), _BACKWARD_PROGRAMS)
+
+        x_grad = torch.empty_like(residual)
+        narrow_grad = weight_terms = None
+        if needs_branch_grad and ctx.branch_dtype is not x_grad.dtype:  # autograd would cast it in a pass of its own
+            narrow_grad = torch.empty_like(residual, dtype=ctx.branch_dtype)
+        if needs_weight_grad:
+            weight_terms = residual.new_empty(programs, width)
+        if residual_grad is not None:
+            residual_grad = residual_grad.contiguous()
+        reads = [grad.contiguous(), residual_grad, residual, weight.contiguous(), inverse_rms]
+        triton_launch.launch(
+            "rms_norm_backward", programs, tile, reads, [x_grad, narrow_grad, weight_terms], rows, width
+        )
+
+        branch_grad = None
+        if needs_branch_grad:
+            branch_grad = x_grad if narrow_grad is None else narrow_grad
+        return x_grad, branch_grad, None if weight_terms is None else weight_terms.sum(0), None, None
 
 
 class _RMSNorm(torch.autograd.Function):

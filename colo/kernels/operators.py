@@ -15,6 +15,7 @@ from colo.kernels.experts import experts as experts
 from colo.kernels.loss_head import linear_cross_entropy
 from colo.kernels.loss_head import linear_cross_entropy_argmax as linear_cross_entropy_argmax
 from colo.kernels.norms import batch_norm as batch_norm
+from colo.kernels.norms import residual_rms_norm as residual_rms_norm
 from colo.kernels.norms import rms_norm as rms_norm
 from colo.kernels.paired_heads import linear_divergence as linear_divergence
 from colo.kernels.paired_heads import linear_log_probs as linear_log_probs

@@ -14,8 +14,9 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from colo.comm.collectives import Group
 from colo.kernels.embedding import Window
-from colo.kernels.loss_head import FP16_BOOST, HeadGradients, chunk_rows, losses_and_gradient, masked_and_boosted
+from colo.kernels.loss_head import FP16_BOOST, HeadGradients, chunk_rows
 from colo.kernels.products import autocast_dtype, wide_product
+from colo.kernels.softmax import losses_and_gradient, masked_and_boosted, softmax_gradient
 
 IGNORED = -100  # the label of a position that is no target
 
@@ -137,11 +138,11 @@ class _LogProbs(torch.autograd.Function):
             for rows in ctx.chunks:
                 logits = _logits(x[rows], matrix, bias)
                 losses, logits_grad, log_sum_exps[rows] = losses_and_gradient(
-                    logits, targets[rows], counted[rows], group
+                    logits, targets[rows], counted[rows], group, boost, dtype if needs_x else None
                 )
                 log_probs[rows] = -losses
-                if x_grad is not None:
-                    x_grad[rows] = wide_product(masked_and_boosted(logits_grad, counted[rows], boost, dtype), matrix)
+                if x_grad is not None and logits_grad is not None:
+                    x_grad[rows] = wide_product(logits_grad, matrix)
                 del logits, logits_grad
 
         if needs_weight or needs_bias:
@@ -170,16 +171,15 @@ def _head_gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Those of the weight and the bias. Forward has left each row's log-sum-exp, so the ranks need not meet again."""
     _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-    grads = HeadGradients(ctx.boost, x.shape)
+    grads = HeadGradients(ctx.boost, x.shape, len(weight))
     matrix = weight.to(ctx.dtype)
     # The rows' factors go into the logits' gradient at no more than 1, where 16 bits hold them. The rest comes last.
     largest = torch.cat([scales.abs().flatten(), scales.new_full((1,), 1e-30)]).amax()
     for rows in ctx.chunks:
-        logits_grad = _logits(x[rows], matrix, bias).sub_(log_sum_exps[rows]).exp_()
-        is_here = (counted[rows] & (targets[rows] >= 0) & (targets[rows] < len(matrix)))[:, None]
-        logits_grad.scatter_add_(1, targets[rows][:, None].where(is_here, 0), -is_here.float())
+        logits = _logits(x[rows], matrix, bias)
         factors = counted[rows] * scales[rows][:, 0] / largest
-        logits_grad = masked_and_boosted(logits_grad, factors, ctx.boost, ctx.dtype)
+        logits_grad = softmax_gradient(logits, log_sum_exps[rows], targets[rows], factors, ctx.boost, ctx.dtype)
+        del logits
         if needs_weight:
             grads.add_to_weight(logits_grad, x[rows].to(ctx.dtype))
         if needs_bias:
@@ -207,7 +207,7 @@ class _Divergence(torch.autograd.Function):
     ) -> Tensor:
         dtype = autocast_dtype(x, otherwise=x.dtype)
         needs_x, needs_weight, needs_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
-        grads = HeadGradients(FP16_BOOST if dtype is torch.float16 else 1.0, x.shape)
+        grads = HeadGradients(FP16_BOOST if dtype is torch.float16 else 1.0, x.shape, len(weight))
         x_grad = torch.zeros_like(x, dtype=torch.float32) if needs_x else None
         teacher_x, teacher_weight, teacher_bias = teacher
 

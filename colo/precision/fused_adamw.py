@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,11 +11,9 @@ from torch import Tensor, optim
 
 from colo import compat
 from colo.comm.collectives import Group
-from colo.kernels import update
+from colo.kernels import triton_launch, update
 from colo.kernels.update import Rates, Storage, Tensors
 from colo.precision.stores import MasterStore, SplitStore, Store
-
-logger = logging.getLogger(__name__)
 
 
 class _LaunchKind(NamedTuple):
@@ -26,20 +23,12 @@ class _LaunchKind(NamedTuple):
     is_aligned: bool  # a weight of an odd size would slow the others down
 
 
-def kernel_works(device: torch.device) -> bool:
-    """Collective: whether the kernel runs on every rank. Triton may be missing, or lack a C compiler.
+def kernel_works() -> bool:
+    """Collective: whether the kernel runs on every rank.
 
     Replicas stay equal only if all ranks update in the same way, so one failure counts for all.
     """
-    weight, grad, exp_avg, exp_avg_sq, corrections, one = torch.ones(6, 16, device=device)
-    failed = 0
-    try:
-        tensors = Tensors(weight, weight, grad, exp_avg, exp_avg_sq)
-        update.launch(Storage.FP32, [tensors], corrections, one, one, Rates(0.1, 0.9, 0.9, 1e-8, 0.0))
-    except Exception as error:
-        failed = 1
-        logger.warning("Triton cannot run here (%s: %s), so AdamW takes more passes.", type(error).__name__, error)
-    return not Group.world().maximum(torch.tensor(failed))
+    return not Group.world().maximum(torch.tensor(int(not triton_launch.works())))
 
 
 def is_plain_adamw(optimizer: optim.Optimizer, kinds: tuple[type, ...] = (optim.AdamW, optim.Adam)) -> bool:

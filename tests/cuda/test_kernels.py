@@ -4,11 +4,19 @@ import pytest
 import torch
 
 from tests.cuda import needs_a_gpu
-from tests.kernels import test_packed_attention
+from tests.kernels import layer_cases, test_packed_attention
 from tests.planner.test_context import every_rule_matches
 
 pytestmark = needs_a_gpu
 HALF = torch.bfloat16
+
+
+@pytest.mark.parametrize("case", layer_cases.CASES)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "width"), [(torch.float32, 300, 5001), (HALF, 300, 4096), (torch.float16, 7, 37)], ids=str
+)
+def test_a_kernel_gives_the_result_and_the_gradients_of_its_formula(case, dtype, rows, width):
+    layer_cases.run(case, dtype, rows, width)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

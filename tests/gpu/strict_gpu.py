@@ -11,6 +11,7 @@ from benchmarks.pretend_cuda import Gpu, memory
 from benchmarks.pretend_cuda.memory import behind, on_device
 from benchmarks.pretend_cuda.sites import current_site
 from tests.gpu.faults import GpuFault
+from tests.gpu.interpreter import interpret
 from tests.gpu.nccl import Nccl
 from tests.gpu.races import Races, WatchedBlock
 
@@ -77,6 +78,12 @@ class StrictGpu(Gpu):
         with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), mock.patch.dict(launch.__globals__, BLOCK=block):
             launch(*args, **kwargs)
         self.triton_launches += 1
+
+    def run_layer_kernel(self, launch, reads, writes):
+        if not all(map(on_device, memory.tensors_in(*reads, *writes))):
+            raise GpuFault("A Triton kernel is given a tensor that is on the host.")
+        self._launch("a Triton kernel", memory.tensors_in(*reads), memory.tensors_in(*writes))
+        interpret(launch, memory.map_tensors(behind, list(reads)), memory.map_tensors(behind, list(writes)))
 
     def copy(self, target, source):
         use = self._launch("a copy", [source], [target])

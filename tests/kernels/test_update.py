@@ -2,10 +2,8 @@
 
 import functools
 import importlib.util
-import os
 import re
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -13,24 +11,15 @@ import torch
 from colo.kernels import update
 from colo.precision import BF16, FP16, FP32, BF16Master, fused_adamw
 from colo.precision.stores import Memory
+from tests.gpu.interpreter import source_of
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 PRECISIONS = [FP32(), BF16(native=True), BF16Master(native=True), FP16()]
 
 
-def _source(interpreted):
-    """Triton decides how a kernel runs when its module is loaded."""
-    importlib.import_module("triton")
-    spec = importlib.util.find_spec("colo.kernels.update_triton")
-    module = importlib.util.module_from_spec(spec)
-    with mock.patch.dict(os.environ, TRITON_INTERPRET=str(int(interpreted))):
-        spec.loader.exec_module(module)
-    return module
-
-
 @pytest.fixture
 def interpreted(monkeypatch):
-    monkeypatch.setitem(sys.modules, "colo.kernels.update_triton", _source(interpreted=True))
+    monkeypatch.setitem(sys.modules, "colo.kernels.update_triton", source_of("update_triton", interpreted=True))
 
 
 def _adamw(weights):
@@ -102,7 +91,7 @@ def test_the_kernel_compiles_to_16_byte_loads_and_stores(storage, row_bits, arch
     import triton
     from triton.backends.compiler import GPUTarget
 
-    kernel = _source(interpreted=False).adamw
+    kernel = source_of("update_triton", interpreted=False).adamw
     kinds = ["*i64", "i32", *["*fp32"] * 3, *["fp32"] * 6, *["constexpr"] * 5]
     constants = {"STORAGE": int(update.Storage[storage]), "ALIGNED": True, "ROW_BITS": row_bits}
     constants |= {"BLOCK": update.BLOCK, "BLOCKS": update.BLOCKS_PER_PROGRAM}

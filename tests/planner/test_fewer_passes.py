@@ -84,7 +84,8 @@ def test_a_rotary_embedding_that_writes_bf16_has_the_bits_of_a_cast():
     torch.manual_seed(0)
     x = torch.randn(2, 5, 3, 8).bfloat16().transpose(1, 2).requires_grad_()
     cos, sin, grad = torch.randn(5, 8), torch.randn(5, 8), torch.randn(2, 3, 5, 8).bfloat16()
-    direct, cast = rotate(x, cos, sin, torch.bfloat16), rotate(x.float(), cos, sin).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        direct, cast = rotate(x, cos, sin, narrows=True), rotate(x.float(), cos, sin).bfloat16()
     assert direct.dtype is torch.bfloat16 and torch.equal(direct, cast)
     assert torch.equal(*(torch.autograd.grad(result, x, grad)[0] for result in (direct, cast)))
 

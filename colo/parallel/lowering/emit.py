@@ -131,8 +131,8 @@ class Emitter:
         function, arguments = handler_for(op).localize(site)
         if function is kernels.linear and len(siblings := self._linear_layers_beside(op)) > 1:
             return self._chained_linear(site, arguments, is_last=op is siblings[-1])
-        if function is kernels.rotate and self._is_only_multiplied(op):
-            arguments = {**arguments, "dtype": self._runtime.narrow_dtype}
+        if function is kernels.rms_norm and op.autocasts:
+            return self._norm_on_residual(site, arguments)
         unfetched = None
         if function in _SELF_FETCHING and _has_own_weight(op):
             function = _SELF_FETCHING[function](self._runtime.fetcher)
@@ -155,13 +155,22 @@ class Emitter:
         self._links[x] = self._graph.call_function(_pick, (both, 1))
         return self._graph.call_function(_pick, (both, 0))
 
-    def _is_only_multiplied(self, op: Operator) -> bool:
-        """Whether all readers of its result would cast that to 16 bits first, so that it may as well be made so."""
-        (result,) = self._layouts.outputs(op)
-        if self._runtime.narrow_dtype is None or result in self._call.results:
-            return False
-        readers = self._layouts.users[result.value]
-        return all(result in self._layouts.inputs(each) and self._layouts.only_multiplies(each) for each in readers)
+    def _norm_on_residual(self, site: Site, arguments: dict[str, Any]) -> fx.Node:
+        """A norm that takes over the addition before it, if it is the sum's first reader, and passes its input on."""
+        arguments = self._arguments(site, arguments, unfetched=None)
+        x = arguments["x"]
+        arguments["branch"] = None
+        takes_the_sum = x.target is kernels.add and not x.users
+        if takes_the_sum:
+            arguments["x"], arguments["branch"] = x.kwargs["left"], x.kwargs["right"]
+        both = self._graph.call_function(kernels.residual_rms_norm, (), arguments)
+        passed_on = self._graph.call_function(_pick, (both, 1))
+        for operand, node in self._nodes.items():
+            if node is x:
+                self._nodes[operand] = passed_on
+        if takes_the_sum:
+            self._graph.erase_node(x)
+        return self._graph.call_function(_pick, (both, 0))
 
     def _reseed(self, position: int, site: Site) -> None:
         device = self._runtime.device

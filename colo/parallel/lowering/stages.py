@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from colo.kernels import hints
 from colo.parallel.lowering.emit import Converter, Emitter, Runtime, Seed, SegmentFunction, converter, plain_weight
+from colo.parallel.lowering.host_labels import label_inputs
 from colo.parallel.lowering.wiring import CodeKey, Operand, OperandLayouts, SegmentCall, StageWiring
 from colo.parallel.recomputation import checkpointed
 from colo.parallel.weights.inventory import install
-from colo.pipeline.runner import BoundaryTensor
+from colo.pipeline.runner import BoundaryTensor, upload
 from colo.planner.graph import Sizes, Value
 from colo.planner.program import Program
 from colo.tensor import ShardingSpec
@@ -28,6 +30,7 @@ class Lowering:
         self.runtime = runtime
         self.layouts = OperandLayouts(program)
         self.constants = {name: constant.to(runtime.device) for name, constant in program.graph.constants.items()}
+        self.label_inputs = label_inputs(self.layouts)
         self._wirings = {index: StageWiring(self.layouts, index, whole_outputs) for index in stages}
         self._compiler = None
         if compiles:
@@ -68,21 +71,25 @@ class LoweredStage:
         self._sizes = sizes
         self._functions = [functions[call.code_key] for call in wiring.calls]
         self._converters = self._make_converters()
-        self.incoming = [self._boundary_tensor(operand) for operand in wiring.received]
-        self.outgoing = [self._boundary_tensor(operand) for operand in wiring.sent]
+        self._incoming = [self._boundary_tensor(operand) for operand in wiring.received]
+        self._outgoing = [self._boundary_tensor(operand) for operand in wiring.sent]
 
     def __call__(self, inputs: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
         """The values for the next stage, or from the last stage the graph's outputs by name.
 
-        ``inputs`` hold this rank's rows of the micro-batch, and ``received`` is what the stage before has sent.
+        ``inputs`` hold this rank's rows of the micro-batch, on any device. ``received`` is from the stage before.
         """
         wiring = self._wiring
         layouts = self._lowering.layouts
         live: dict[Operand, Any] = {}  # the tensors that a later segment still needs
-        live.update(zip(map(layouts.as_made, layouts.program.graph.inputs), inputs, strict=True))
+        uploaded = upload(inputs, self._runtime.device)
+        live.update(zip(map(layouts.as_made, layouts.program.graph.inputs), uploaded, strict=True))
         live.update(zip(wiring.received, received, strict=True))
 
         for call, function in zip(wiring.calls, self._functions, strict=True):
+            for labels, position in self._lowering.label_inputs.items():
+                if labels in live and inputs[position].is_cpu:
+                    hints.note_host_labels(live[labels], inputs[position])
             self._run_segment(call, function, live, seed)
             for operand in call.last_uses:
                 live.pop(operand, None)
@@ -94,9 +101,12 @@ class LoweredStage:
         if wiring.is_last:
             return {name: self._plain_tensor(operand, live) for name, operand in wiring.outputs.items()}
         sent = []
-        for operand, boundary in zip(wiring.sent, self.outgoing, strict=True):
+        for operand, boundary in zip(wiring.sent, self._outgoing, strict=True):
             sent.append(self._get(operand, live).to(boundary.dtype))
         return sent
+
+    def boundary_tensors(self, outgoing: bool) -> list[BoundaryTensor]:
+        return self._outgoing if outgoing else self._incoming
 
     def _run_segment(self, call: SegmentCall, function: SegmentFunction, live: dict[Operand, Any], seed: int) -> None:
         hooked = not self._lowering.is_compiled(call)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from colo.planner.graph import Operator, Value
 from colo.planner.handlers import Site, handler_for
-from colo.planner.handlers.base import registered
+from colo.planner.handlers.base import rounds_its_operands
 from colo.planner.program import Program, result_layout, source_layout, stages_using, whole_layout
 from colo.planner.segments import Segment
 from colo.tensor.spec import Layout
@@ -70,11 +70,8 @@ class OperandLayouts:
 
     def only_multiplies(self, op: Operator) -> bool:
         """Whether ``op`` is a product under autocast, or a view that only such products read, with no conversion."""
-        handler = handler_for(op)
-        if not handler.is_view(op):
-            # A user's operator may compute in bf16 and still not be one whose operands autocast casts.
-            is_known = op.target.startswith(("aten.", "colo.")) or registered(op) is None
-            return is_known and op.autocasts and handler.precision(op) == "bf16"
+        if not handler_for(op).is_view(op):
+            return rounds_its_operands(op)
         for view in self.outputs(op):
             readers = self.users[view.value]
             if not readers:

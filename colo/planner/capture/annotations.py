@@ -10,6 +10,7 @@ from colo.planner.capture.builder import made_by
 from colo.planner.graph import Graph, Operator, Value
 from colo.planner.handlers import handler_for
 
+NARROWING = ("colo.rms_norm", "colo.rotate")  # they compute in fp32, and can write their result in 16 bits
 _MOST_SECTIONS = 4  # a dim of a reshape that is longer is taken to count heads, and not things such as q, k and v
 
 
@@ -48,6 +49,8 @@ def _computes_in_16_bits(operator: Operator) -> bool:
     """Whether it does so under autocast."""
     if not operator.autocasts:
         return False
+    if operator.target in NARROWING and operator["narrows"]:
+        return True
     precision = handler_for(operator).precision(operator)
     if precision == "any":
         # One fp32 operand promotes the result, unless it is a scalar.

@@ -8,13 +8,14 @@ from __future__ import annotations
 from typing import Any
 
 from colo.planner.capture import experts, fusions, sinks
-from colo.planner.capture.annotations import annotate, find_sections
+from colo.planner.capture.annotations import NARROWING, annotate, find_sections
 from colo.planner.capture.builder import made_by
 from colo.planner.capture.frozen_pass import interleave_frozen_pass
 from colo.planner.capture.masks import MaskReader
 from colo.planner.capture.rewriter import Rewriter, last_dim_range, rewrite
 from colo.planner.graph import Graph, Operator, Value, substitute
 from colo.planner.handlers import handler_for
+from colo.planner.handlers.base import rounds_its_operands
 
 
 def tidy(graph: Graph) -> Graph:
@@ -43,6 +44,7 @@ def fuse(graph: Graph) -> Graph:
     rewrite(graph, fusions.gated_silu)
     rewrite(graph, fusions.tanh_gelu)
     _slices_to_splits(graph)  # after the rotary embedding, whose pattern has two slices
+    _narrow_for_products(graph)
     annotate(graph)
     interleave_frozen_pass(graph)
     find_sections(graph)
@@ -74,6 +76,32 @@ def _drop_idle_widening(graph: Graph) -> None:
         return operator["x"]
 
     rewrite(graph, rule)
+
+
+def _narrow_for_products(graph: Graph) -> None:
+    """Write in 16 bits what only products read. They would round it anyway, and so it is also sent at half the size."""
+    users = graph.users()
+    results = set(graph.results)
+
+    def products_of(value: Value) -> list[Operator] | None:
+        """Those that read it or a view of it. None if anything else does."""
+        products = []
+        for user in users[value]:
+            if handler_for(user).is_view(user):
+                of_views = [products_of(view) for view in user.outputs]
+                if None in of_views:
+                    return None
+                products += [product for of_view in of_views for product in of_view or ()]
+            elif rounds_its_operands(user):
+                products.append(user)
+            else:
+                return None
+        return None if value in results else products
+
+    for operator in graph.operators:
+        if operator.target in NARROWING and operator.autocasts and (products := products_of(operator.output)):
+            # Their gradients are added in 16 bits too. An encoder's result, which every block reads, has too many.
+            operator.arguments["narrows"] = len({product.block for product in products}) == 1
 
 
 def _share_fixed_values(graph: Graph) -> None:

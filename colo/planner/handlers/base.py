@@ -305,6 +305,12 @@ def handler_for(op: Operator) -> OperatorHandler:
     return registered(op) or _fallbacks.get(op.family, _DEFAULT)
 
 
+def rounds_its_operands(op: Operator) -> bool:
+    """Whether it is a product under autocast. A user's operator may compute in bf16 and still take fp32 operands."""
+    is_known = op.target.startswith(("aten.", "colo.")) or registered(op) is None
+    return is_known and op.autocasts and handler_for(op).precision(op) == "bf16"
+
+
 def all_strategies(op: Operator) -> list[Strategy]:
     """The strategies that every operator has, and then its handler's."""
     count = len(op.inputs)
