@@ -74,22 +74,22 @@ class LoweredStage:
         self._incoming = [self._boundary_tensor(operand) for operand in wiring.received]
         self._outgoing = [self._boundary_tensor(operand) for operand in wiring.sent]
 
-    def __call__(self, inputs: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
+    def __call__(self, batch: Sequence[Tensor], received: Sequence[Tensor], seed: int) -> Any:
         """The values for the next stage, or from the last stage the graph's outputs by name.
 
-        ``inputs`` hold this rank's rows of the micro-batch, on any device. ``received`` is from the stage before.
+        ``batch`` holds this rank's rows of the micro-batch, on any device. ``received`` is from the stage before.
         """
         wiring = self._wiring
         layouts = self._lowering.layouts
         live: dict[Operand, Any] = {}  # the tensors that a later segment still needs
-        uploaded = upload(inputs, self._runtime.device)
+        uploaded = upload(batch, self._runtime.device)
         live.update(zip(map(layouts.as_made, layouts.program.graph.inputs), uploaded, strict=True))
         live.update(zip(wiring.received, received, strict=True))
 
         for call, function in zip(wiring.calls, self._functions, strict=True):
             for labels, position in self._lowering.label_inputs.items():
-                if labels in live and inputs[position].is_cpu:
-                    hints.note_host_labels(live[labels], inputs[position])
+                if labels in live and batch[position].is_cpu:
+                    hints.note_host_labels(live[labels], batch[position])
             self._run_segment(call, function, live, seed)
             for operand in call.last_uses:
                 live.pop(operand, None)

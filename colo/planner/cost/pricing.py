@@ -102,7 +102,8 @@ class Pricing:
 
         ``kept`` are the values saved for backward whose memory is charged here. By default, all that are not weights.
         """
-        site = Site(op, strategies, self.mesh, self.sizes, product_itemsize=_HALF_BYTES if self._native_half else 4)
+        product_itemsize = _HALF_BYTES if self._native_half else _FP32_BYTES
+        site = Site(op, strategies, self.mesh, self.sizes, product_itemsize=product_itemsize, on_cpu=self._on_cpu)
         handler = handler_for(op)
         is_view = handler.is_view(op)
         has_backward = not self.forward_only and any(output.requires_grad for output in op.outputs)

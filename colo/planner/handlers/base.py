@@ -82,7 +82,9 @@ class Site:
         sizes: Sizes,
         rank: int = 0,
         product_itemsize: int = 4,
+        on_cpu: bool = True,
     ) -> None:
+        self.on_cpu = on_cpu  # for pricing
         self.product_itemsize = product_itemsize  # the bytes of an element of a product's operands, for pricing
         self.op = op
         self.strategies = strategies

@@ -49,9 +49,10 @@ class PointwiseHandler(OperatorHandler):
         return op.inputs
 
     def extra_traffic(self, site: Site) -> float:
-        if site.op.family == "colo.gated_silu":  # it is several kernels, and backward runs it again
-            return 4.0 * site.numel(site.op.output) * site.product_itemsize
-        return 0.0
+        if site.op.family != "colo.gated_silu":
+            return 0.0
+        # Backward runs it again, and on a CPU it is several kernels.
+        return (4.0 if site.on_cpu else 1.0) * site.numel(site.op.output) * site.product_itemsize
 
     def is_view(self, op: Operator) -> bool:
         return op.family == "aten.detach"
@@ -109,7 +110,7 @@ class RotaryHandler(OperatorHandler):
         return [op["cos"], op["sin"]]
 
     def extra_traffic(self, site: Site) -> float:
-        return 8.0 * site.numel(site.op.output)  # a second pass over the fp32 result
+        return 8.0 * site.numel(site.op.output) if site.on_cpu else 0.0  # a second pass over the fp32 result
 
     def precision(self, op: Operator) -> str:
         return "any"

@@ -98,7 +98,7 @@ class FusedHeadHandler(OperatorHandler):
             return logits, weight_gradient
         if on_cpu:  # where the softmax works in place
             return weight_gradient, logits
-        return weight_gradient, 2.5 * logits  # the logits, their softmax, and a 16-bit copy of that
+        return weight_gradient, 1.5 * logits  # the logits, and their gradient in 16 bits
 
     def collectives(self, site: Site) -> list[tuple[Move, int, int, bool]]:
         # For each row an fp32 log-sum-exp, and for the argmax a logit and its class in fp64.
@@ -139,7 +139,7 @@ class LogProbsHandler(FusedHeadHandler):
         logits = 4 * chunk_rows(_rows(site), weight.shape[0], on_cpu) * site.shape(weight)[0]
         weight_gradient = 4 * site.numel(weight) if weight.requires_grad else 0
         x_gradient = 4 * site.numel(site.op["x"]) if site.op["x"].requires_grad else 0
-        return x_gradient, weight_gradient + (1 if on_cpu else 2.5) * logits
+        return x_gradient, weight_gradient + (1 if on_cpu else 1.5) * logits
 
 
 @register_handler("colo.linear_divergence")
