@@ -19,8 +19,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from colo.engine.setup import Setup
 from colo.engine.tracing import batch_signature
 from colo.host.paths import cache_dir
+from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
 
 T = TypeVar("T")
@@ -35,9 +37,14 @@ def key_of(identity: str | None, *facts: Any) -> str | None:
     return hashlib.sha256(repr((identity, facts, _versions())).encode()).hexdigest()[:32]
 
 
-def traced_on(model: nn.Module, batch: Any) -> tuple[Any, ...]:
-    """What differs between the captures of one job."""
-    shapes = [tuple(tensor.shape) for tensor in batches.tensors_in(batch)]
+def model_key_of(identity: str | None, inventory: Inventory, setup: Setup) -> str | None:
+    """What all captures of one job have in common."""
+    return key_of(identity, inventory.weights, setup.precision)
+
+
+def traced_on(model: nn.Module, batch: Any, with_shapes: bool = True) -> tuple[Any, ...]:
+    """What differs between them. Without the shapes, check that a graph which is found holds for the batch."""
+    shapes = [tuple(tensor.shape) for tensor in batches.tensors_in(batch)] if with_shapes else None
     return [module.training for module in model.modules()], batch_signature(batch), shapes
 
 

@@ -83,7 +83,7 @@ def plan_for(
     graphs = Graphs(model, inputs)
     key = None if setup.parallel.plan else plan_cache.key_of(graphs.cache_key, _settings_of(inputs), predict)
     plan = plan_cache.remembered(key, lambda: _plan(model, inputs, graphs, predict))
-    plan.cache_key = key
+    plan.cache_key, plan.model_key = key, graphs.model_key
     setup = setup.as_planned(plan)
 
     if probe:

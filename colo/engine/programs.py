@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from colo.comm.collectives import Group
 from colo.comm.peers import Peers
 from colo.engine import plan_cache
+from colo.engine.graphs import evaluation_graph
 from colo.engine.setup import Setup
 from colo.engine.tracing import Assumptions, Wanted, batch_signature, trace
 from colo.errors import ColoError
@@ -235,12 +236,19 @@ class Programs:
     def _solve(self, batch: Any, shapes: Any, row_dims: list[int | None], wanted: Wanted) -> tuple[Program, Any]:
         """Capture and solve anew. The weights stay where they are, and operators keep their strategies if they can."""
         plan = self._plan
-        graph, outline = trace(self._model, self._inventory, self._setup, wanted, batch, row_dims)
+        graph = outline = None
+        if plan.model_key and not (wanted.is_whole or self._model.training):
+            graph = evaluation_graph(self._model, self._inventory, self._setup, plan.model_key, batch, row_dims)
+        if graph is None or graph.bind(shapes) is None:
+            graph, outline = trace(self._model, self._inventory, self._setup, wanted, batch, row_dims)
         rewrites.fuse(graph)
+        sizes = graph.bind(shapes)
+        if sizes is None:
+            raise CaptureError(f"its graph does not hold for inputs of shapes {shapes}")
         assert plan.pricing and plan.program
         request = Request(
             entries=plan.entries,
-            pricing=dataclasses.replace(plan.pricing, sizes=graph.example, forward_only=not self._model.training),
+            pricing=dataclasses.replace(plan.pricing, sizes=sizes, forward_only=not self._model.training),
             timetables=[Timetable.forward_only(plan.positions, plan.stage_count, 1)],
             replicas=plan.program.mesh != plan.stage_mesh,
             cuts=plan.cuts,
@@ -254,8 +262,6 @@ class Programs:
             if not set(positions) <= set(plan.holders(name)):
                 mode = "training" if self._model.training else "evaluation"
                 raise ColoError(f"In {mode} the model uses {name} in a stage that does not hold it. Use pipeline=none.")
-        if graph.bind(shapes) is None:
-            raise CaptureError(f"its graph does not hold for inputs of shapes {shapes}")
         return program, outline
 
     def _lower_anew(

@@ -4,6 +4,7 @@ The config becomes a `Job`. `get_ready` then does what needs doing only once, an
 reads the data, finds the checkpoints and makes the plan. The result, a `Ready`, is what each rank is given.
 """
 
+import contextlib
 import copy
 import dataclasses
 import logging
@@ -20,6 +21,7 @@ from colo.data import Corpus, Data
 from colo.data.dataset import DatasetCorpus
 from colo.data.tokenizer import Chars
 from colo.engine import Engine, prepare
+from colo.engine.graphs import capture_evaluation_ahead
 from colo.engine.planning import make_or_recall_plan
 from colo.engine.setup import Setup
 from colo.errors import ColoError
@@ -147,11 +149,32 @@ def get_ready(job: Job, *, with_plan: bool = True) -> Ready:
         checkpoints = _find_resumable(job, identity, corpus)
     elif job.mode == "eval":
         checkpoints = find_evaluated(job.run_dir, job.resume, identity)
-    plan = None
-    if with_plan:
-        plan = _plan(job, built, corpus, corpus.example_batch(job.train.batch_size), predict=False)
-        job = job.with_setup(job.setup.as_planned(plan))
-    return Ready(job, corpus, plan, identity, checkpoints)
+    ready = Ready(job, corpus, None, identity, checkpoints)
+    return planned(ready, built) if with_plan else ready
+
+
+def planned(ready: Ready, built: BuiltModel | None = None) -> Ready:
+    """With its plan. Planning uses up the model, which is built here unless it is given."""
+    job, corpus = ready.job, ready.corpus
+    plan = _plan(job, built or ready.build_model(), corpus, corpus.example_batch(job.train.batch_size), predict=False)
+    return dataclasses.replace(ready, job=job.with_setup(job.setup.as_planned(plan)), plan=plan)
+
+
+def gains_from_capturing_ahead(job: Job) -> bool:
+    """Whether its ranks would begin by waiting for a capture of evaluation, which the cache could give them."""
+    has_graphs = isinstance(job.setup.parallel, Auto) or job.setup.pipeline is not None
+    is_cached = bool(job.config) and not _runs_users_code(job.config)
+    return job.mode == "train" and job.train.eval_at_start and has_graphs and is_cached
+
+
+def capture_ahead(ready: Ready) -> None:
+    """Captures evaluation into the cache. A failure is left for the ranks to meet, which know what to do about it."""
+    job, corpus = ready.job, ready.corpus
+    with contextlib.suppress(Exception):
+        built = ready.build_model()
+        identity = _identity(job, built, corpus)
+        if identity is not None and corpus.val_rows:
+            capture_evaluation_ahead(built.module, job.setup, corpus.example_batch(job.train.batch_size), identity)
 
 
 def show_plan(job: Job) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib.util
+import logging
 import os
 import sys
 import tempfile
@@ -21,11 +22,12 @@ import torch
 import torch.distributed as dist
 
 from colo.job import out_of_memory
-from colo.job.job import Job, Ready, get_ready, show_data, show_plan
+from colo.job.job import Job, Ready, capture_ahead, gains_from_capturing_ahead, get_ready, planned, show_data, show_plan
 from colo.launch.child import Abort
 from colo.launch.host import claim, require_devices, threads_per_rank
 from colo.launch.processes import import_for_children, preload, run_in_children
 from colo.launch.rank import run_rank, show_notices, unless_interrupted
+from colo.planner import LocalCluster
 from colo.tracking.files import CannotWrite, explaining_a_full_disk, read_json, write_summary
 
 T = TypeVar("T")
@@ -63,12 +65,37 @@ def in_child(function: Callable[[Job], T], job: Job) -> T:
     Reading data and planning start threads and may touch a GPU, after which a process cannot fork ranks.
     """
     preload()
-    # This process is idle meanwhile, so it imports what the ranks will need next.
-    for_ranks = []
-    if job.logger is not None and job.mode in ("train", "eval") and importlib.util.find_spec("wandb") is not None:
-        for_ranks.append("wandb")
     work = partial(_call_in_child, function, job, threads_per_rank(job.setup.mesh.size))
-    return run_in_children(work, ["preparing the job"], meanwhile=partial(import_for_children, *for_ranks))
+    return run_in_children(work, ["preparing the job"], meanwhile=partial(_import_for_ranks, job))
+
+
+def _import_for_ranks(job: Job) -> None:
+    """This process is idle while a child gets the job ready, so it imports what the ranks will need next."""
+    if job.logger is not None and job.mode in ("train", "eval") and importlib.util.find_spec("wandb") is not None:
+        import_for_children("wandb")
+
+
+def _ready_with_evaluation(job: Job) -> Ready:
+    """As `get_ready` in a child. While one child plans, another captures evaluation, or all ranks would wait for it."""
+    ready = in_child(_ready_to_plan, job)
+    work = partial(_plan_or_capture, ready, threads_per_rank(job.setup.mesh.size))
+    return run_in_children(work, ["preparing the job", "capturing evaluation"])
+
+
+def _ready_to_plan(job: Job) -> Ready:
+    ready = get_ready(job, with_plan=False)
+    setup = job.setup
+    if setup.device_type == "cpu":  # it is measured now, into the cache, while no capture competes for its cores
+        (setup.cluster or LocalCluster()).profile(setup.mesh.size, setup.device_type)
+    return ready
+
+
+def _plan_or_capture(ready: Ready, threads: int, index: int, _abort: Abort) -> Ready | None:
+    if index == 0:
+        return _call(lambda _: planned(ready), ready.job, threads)
+    logging.disable()  # the other child says all that there is to say
+    capture_ahead(ready)
+    return None
 
 
 def _without_ranks(function: Callable[[Job], T], job: Job, isolated: bool) -> T:
@@ -87,7 +114,7 @@ def _run_in_this_process(job: Job, timeout_s: float, on_ready: Callable[[], None
 
 def _run_in_ranks(job: Job, timeout_s: float, on_ready: Callable[[], None]) -> dict[str, Any]:
     size = job.setup.mesh.size
-    ready = in_child(get_ready, job)
+    ready = _ready_with_evaluation(job) if gains_from_capturing_ahead(job) else in_child(get_ready, job)
     on_ready()
     with tempfile.TemporaryDirectory(prefix="colo-") as folder:
         # The ranks meet through a file, because a TCP store would listen on every interface.

@@ -66,6 +66,7 @@ class PlanData:
     peak_flops: float | None = None  # a second, of all devices together
     budget_bytes: float | None = None  # of one device
     cache_key: str | None = None  # that its other programs are remembered under, if they may be
+    model_key: str | None = None  # the same for their graphs, which do not depend on the layout
 
     # What the user is told.
     estimate: Estimate | None = None  # None where no graph was captured
