@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
+from operator import attrgetter, methodcaller
 from types import SimpleNamespace
 from typing import Any
 
@@ -307,6 +309,21 @@ def member_of(module: torch.nn.Module, name: str) -> Any:
         if name in table:
             return table[name]
     return getattr(type(module), name, None)
+
+
+def members_of(modules: Sequence[torch.nn.Module], names: Sequence[str]) -> Iterator[Any]:
+    """`member_of` for each pair, with no Python between them. A step asks for thousands. None may be TorchScript."""
+    found: Iterator[Any] = map(getattr, map(type, modules), names, itertools.repeat(None))
+    for table in ("_buffers", "_modules", "__dict__"):  # each hides those before it
+        found = map(dict.get, map(attrgetter(table), modules), names, found)
+    return found
+
+
+def parameters_and_children(modules: Sequence[torch.nn.Module]) -> list[Any]:
+    """All that these modules hold of either, in a flat list: how many each has, their names, and the objects."""
+    tables = [*map(attrgetter("_parameters"), modules), *map(attrgetter("_modules"), modules)]
+    items = itertools.chain.from_iterable(map(methodcaller("items"), tables))
+    return [*map(len, tables), *itertools.chain.from_iterable(items)]
 
 
 def is_buffer(module: torch.nn.Module, name: str) -> bool:

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from colo.comm.collectives import Group
 from colo.comm.peers import Peers
 from colo.engine import plan_cache
+from colo.engine.assumptions import Assumptions
 from colo.engine.graphs import evaluation_graph
 from colo.engine.setup import Setup
-from colo.engine.tracing import Assumptions, Wanted, batch_signature, trace
+from colo.engine.tracing import Wanted, batch_signature, trace
 from colo.errors import ColoError
 from colo.parallel.lowering.emit import Runtime
 from colo.parallel.lowering.stages import LoweredStage, Lowering

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from colo import compat
 from colo.engine.setup import Setup
 from colo.parallel.weights.inventory import Inventory
 from colo.pipeline import batches
@@ -20,7 +19,6 @@ from colo.pipeline.objective import Objective
 from colo.pipeline.outputs import logits_of, outputs_of
 from colo.planner.capture import capture, experts, outputs, rewrites
 from colo.planner.graph import CaptureError, Graph
-from colo.tensor.python_state import fingerprint
 
 
 class Wanted(enum.Enum):
@@ -40,38 +38,6 @@ class Wanted(enum.Enum):
 def objective_of(model: nn.Module, setup: Setup) -> Objective:
     """The model as a function from a batch to its loss and metrics."""
     return Objective(model, setup.targets, setup.metrics, setup.batch_dims)
-
-
-class Assumptions:
-    """What a graph has baked in of the model, as it is now: modes, numbers, plain tensors, submodules and hooks.
-
-    Only what the traced pass read counts, so a loop may keep what else it likes on the model.
-    """
-
-    def __init__(self, model: nn.Module, graph: Graph) -> None:
-        modules = dict(model.named_modules())
-        self._hooks = compat.global_module_hooks()
-        self._facts = []
-        for path, name in graph.reads:
-            if path in modules and name != "_parameters":
-                self._facts.append((path, modules[path], name, _fact(modules[path], name)))
-
-    def broken(self) -> str | None:
-        """The name of something that has changed since."""
-        for path, module, name, fact in self._facts:
-            if _fact(module, name) != fact:
-                return f"{path}.{name}" if path else name
-        return None if compat.global_module_hooks() == self._hooks else "a global hook"
-
-
-def _fact(module: nn.Module, name: str) -> Any:
-    """What must stay the same of one attribute. A graph reads a buffer's values at each step, so those may change."""
-    if name == "_buffers":
-        return [key for key, _ in module.named_buffers(recurse=False)]
-    member = compat.member_of(module, name)
-    if compat.is_buffer(module, name):
-        return member.shape, member.dtype
-    return fingerprint(member)
 
 
 def batch_signature(batch: Any) -> tuple[Any, ...]:

@@ -21,7 +21,9 @@ def autocast_dtype(x: Tensor, otherwise: torch.dtype) -> torch.dtype:
 
 def as_rows(x: Tensor) -> Tensor:
     """[..., features] as the matrix [rows, features]."""
-    if x.ndim > 1:
+    if x.ndim == 2:
+        return x
+    if x.ndim > 2:
         return x.flatten(0, -2)
     return x[None]
 

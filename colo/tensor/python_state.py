@@ -60,6 +60,13 @@ def fingerprint(value: Any, depth: int = _DEPTH) -> Any:
     return _Identity(value)
 
 
+def never_changes(value: Any) -> bool:
+    """Whether this object will always have the same `fingerprint`."""
+    if type(value) is tuple:
+        return all(map(never_changes, value))
+    return type(value) in (*_PLAIN, float, property, types.FunctionType) or isinstance(value, nn.Module)
+
+
 def _tensor_fingerprint(tensor: Tensor) -> Any:
     if type(tensor) is not Tensor or tensor.is_inference() or tensor.layout is not torch.strided:
         return _Identity(tensor)

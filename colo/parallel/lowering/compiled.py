@@ -18,6 +18,7 @@ from colo import compat
 from colo.kernels import operators as kernels
 from colo.parallel.lowering import custom_ops
 from colo.parallel.lowering.emit import Emitter, Runtime, Seed, SegmentFunction, plain_weight, shard_coordinates
+from colo.parallel.lowering.low_rank import LowRankLayer
 from colo.parallel.lowering.wiring import Operand, OperandLayouts, SegmentCall
 from colo.parallel.weights.managed_weight import ManagedWeight
 from colo.planner.cost.pricing import conversions
@@ -125,6 +126,9 @@ class _BlockEmitter(Emitter):
         self.varying_sizes = self._graph.placeholder("sizes")
         self.linear_uses = _linear_uses(layouts, call)
         self.generator_axes = _generator_axes(layouts, call)
+
+    def _find_low_rank_layers(self) -> dict[Operator, LowRankLayer]:
+        return {}  # the compiler fuses their additions
 
     def _convert(self, made: fx.Node, operand: Operand) -> fx.Node:
         mesh = self._layouts.program.mesh

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from colo import compat
 from colo.comm.mesh import world_rank
 from colo.kernels import operators as kernels
+from colo.parallel.lowering import self_fetching
+from colo.parallel.lowering.low_rank import LowRankLayer, low_rank_layers
 from colo.parallel.lowering.wiring import Operand, OperandLayouts, SegmentCall
-from colo.parallel.weights import layers
 from colo.parallel.weights.fetcher import Fetcher
 from colo.parallel.weights.inventory import Inventory
 from colo.parallel.weights.managed_weight import ManagedWeight
@@ -98,20 +98,34 @@ class Emitter:
         self._seed = self._graph.placeholder("seed")
         self._nodes: dict[Operand, fx.Node] = {}
         self._links: dict[Operand, fx.Node] = {}  # for each input of a chain of linear layers, its latest link
+        self._low_rank = self._find_low_rank_layers()
         for position, operand in enumerate(call.operands):
             self._nodes[operand] = self._graph.placeholder(f"x{position}")
 
     def graph(self) -> fx.Graph:
         program = self._layouts.program
         for position, op in enumerate(self._call.segment.operators):
+            if self._is_absorbed(op):
+                continue
             for operand in self._layouts.inputs(op):
                 if operand not in self._nodes:
                     made = self._nodes[self._layouts.as_made(operand.value)]
                     self._nodes[operand] = self._convert(made, operand)
             site = Site(op, program.strategies[op], program.mesh, self._sizes, world_rank())
-            self._record_outputs(op, self._operator(position, site))
+            if layer := self._low_rank.get(op):
+                self._record_outputs(layer.total, self._adapted_linear(site, layer))
+            else:
+                self._record_outputs(op, self._operator(position, site))
         self._graph.output([self._nodes[operand] for operand in self._call.results])
         return self._graph
+
+    def _find_low_rank_layers(self) -> dict[Operator, LowRankLayer]:
+        # Where bf16 is emulated, each product's result has to be rounded by itself.
+        return {} if self._runtime.fetcher.bf16_activations else low_rank_layers(self._layouts, self._call)
+
+    def _is_absorbed(self, op: Operator) -> bool:
+        """Whether it is part of a LoRA layer, all of which is emitted in the place of its base."""
+        return op in self._low_rank and op is not self._low_rank[op].base
 
     def _record_outputs(self, op: Operator, result: fx.Node) -> None:
         is_sequence = len(op.outputs) > 1 or compat.returns_a_list(op.function)
@@ -129,13 +143,14 @@ class Emitter:
         if op.is_random:
             self._reseed(position, site)
         function, arguments = handler_for(op).localize(site)
-        if function is kernels.linear and len(siblings := self._linear_layers_beside(op)) > 1:
-            return self._chained_linear(site, arguments, is_last=op is siblings[-1])
+        if function is kernels.linear and len(self._linear_layers_beside(op)) > 1:
+            arguments = self._arguments(site, arguments, unfetched=op["weight"])
+            return self._in_chain(op, self_fetching.chained_linear(self._runtime.fetcher), arguments)
         if function is kernels.rms_norm and op.autocasts:
             return self._norm_on_residual(site, arguments)
         unfetched = None
-        if function in _SELF_FETCHING and _has_own_weight(op):
-            function = _SELF_FETCHING[function](self._runtime.fetcher)
+        if function in self_fetching.FORMS and _has_own_weight(op):
+            function = self_fetching.FORMS[function](self._runtime.fetcher)
             unfetched = op["weight"]
         return self._apply(op, function, self._arguments(site, arguments, unfetched))
 
@@ -144,16 +159,31 @@ class Emitter:
         if not _may_be_chained(op):
             return []
         x = self._layouts.inputs(op)[0]
-        layers = filter(_may_be_chained, self._call.segment.operators)
-        return [layer for layer in layers if self._layouts.inputs(layer)[0] == x]
+        layers = []
+        for other in filter(_may_be_chained, self._call.segment.operators):
+            if self._layouts.inputs(other)[0] == x and not self._is_absorbed(other):
+                layers.append(other)
+        return layers
 
-    def _chained_linear(self, site: Site, arguments: dict[str, Any], is_last: bool) -> fx.Node:
-        x = self._layouts.inputs(site.op)[0]
-        arguments = self._arguments(site, arguments, unfetched=site.op["weight"])
-        arguments |= {"link": self._links.get(x), "is_last": is_last}
-        both = self._graph.call_function(_fetching_chained_linear(self._runtime.fetcher), (), arguments)
+    def _in_chain(self, op: Operator, function: Callable[..., Any], arguments: dict[str, Any]) -> fx.Node:
+        """Call a linear layer that takes the link of the one before it, and gives its result and the next link."""
+        x = self._layouts.inputs(op)[0]
+        place = {"link": self._links.get(x), "is_last": op is self._linear_layers_beside(op)[-1]}
+        both = self._graph.call_function(function, (), arguments | place)
         self._links[x] = self._graph.call_function(_pick, (both, 1))
         return self._graph.call_function(_pick, (both, 0))
+
+    def _adapted_linear(self, site: Site, layer: LowRankLayer) -> fx.Node:
+        of_base = self._arguments(site, layer.base.arguments, unfetched=layer.base["weight"])
+        arguments = {
+            "x": of_base["x"],
+            "base": of_base["weight"],
+            "down": self._nodes[self._layouts.as_made(layer.down["weight"])],
+            "up": self._nodes[self._layouts.as_made(layer.scaling["self"])],
+            "scale": layer.scaling["other"],
+            "bias": of_base["bias"],
+        }
+        return self._in_chain(layer.base, self_fetching.adapted_linear(self._runtime.fetcher), arguments)
 
     def _norm_on_residual(self, site: Site, arguments: dict[str, Any]) -> fx.Node:
         """A norm that takes over the addition before it, if it is the sum's first reader, and passes its input on."""
@@ -243,57 +273,8 @@ def _has_own_weight(op: Operator) -> bool:
     return isinstance(weight, Value) and weight.kind == "weight" and op.inputs.count(weight) == 1
 
 
-def _fetching_linear(fetcher: Fetcher) -> Callable[..., Tensor]:
-    def linear(x: Tensor, weight: Any, bias: Tensor | None, transposed: bool) -> Tensor:
-        if isinstance(weight, ManagedWeight):
-            return layers.linear(fetcher, x, weight, bias, transposed)
-        return kernels.linear(x, weight, bias, transposed)
-
-    return linear
-
-
 def _may_be_chained(op: Operator) -> bool:
     return op.target == "colo.linear" and op.autocasts and _has_own_weight(op) and op["x"].kind != "weight"
-
-
-def _fetching_chained_linear(fetcher: Fetcher) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    def linear(x: Tensor, weight: Any, bias: Any, transposed: bool, link: Any, is_last: bool) -> tuple[Tensor, Any]:
-        if isinstance(weight, ManagedWeight):
-            return layers.chained_linear(fetcher, x, x if link is None else link, weight, bias, transposed, is_last)
-        return kernels.linear(x, weight, bias, transposed), link
-
-    return linear
-
-
-def _fetching_embedding(fetcher: Fetcher) -> Callable[..., Tensor]:
-    managed_look_up = functools.partial(layers.embedding, fetcher)
-
-    def embedding(weight: Any, **others: Any) -> Tensor:
-        if isinstance(weight, ManagedWeight):
-            return kernels.embedding(weight, **others, look_up=managed_look_up)
-        return kernels.embedding(weight, **others, look_up=F.embedding)
-
-    return embedding
-
-
-def _fetching_head(kernel: Callable[..., Any], fetcher: Fetcher) -> Callable[..., Any]:
-    def head(weight: Any, **others: Any) -> Any:
-        if isinstance(weight, ManagedWeight):
-            values = fetcher.value(weight, fetcher.product_dtype())
-            return kernel(weight=fetcher.gradient_sink(weight), values=values, **others)
-        return kernel(weight=weight, **others)
-
-    return head
-
-
-# The operators whose gradient is as large as their weight have forms that fetch it themselves, and add the gradient up
-# with no copy.
-_SELF_FETCHING: dict[Any, Callable[[Fetcher], Callable[..., Any]]] = {
-    kernels.linear: _fetching_linear,
-    kernels.embedding: _fetching_embedding,
-    kernels.linear_cross_entropy: functools.partial(_fetching_head, kernels.linear_cross_entropy),
-    kernels.linear_cross_entropy_argmax: functools.partial(_fetching_head, kernels.linear_cross_entropy_argmax),
-}
 
 
 def _pick(results: Sequence[Tensor], index: int) -> Tensor:

@@ -44,18 +44,18 @@ def chained_linear(
         bias = bias.to(dtype)
     cast = fetcher.casts.cast(x, dtype) if dtype.itemsize == 2 else x.detach().to(dtype)
     anchor = fetcher.register_use(weight)
-    result, next_link = _ManagedLinear.apply(anchor, link, bias, _Input(x, cast), fetcher, weight, transposed, is_last)
+    result, link_after = _ManagedLinear.apply(anchor, link, bias, _Input(x, cast), fetcher, weight, transposed, is_last)
     # The product comes after the node has saved its input. Recomputing a block stops at the last thing that is saved,
     # and so skips the block's last product.
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        matrix = fetcher.value(weight, dtype)
-        pool.product(as_rows(cast), matrix if transposed else matrix.T, bias, out=as_rows(result.detach()))
+    matrix = fetcher.value(weight, dtype)
+    addend = None if bias is None else bias.detach()
+    pool.product(as_rows(cast), matrix if transposed else matrix.T, addend, out=as_rows(result.detach()))
     if fetcher.bf16_activations and result.dtype is torch.float32:
         # Rounded now, so that backward sees the very values that forward used.
         rounded = pool.copy(result.detach(), torch.bfloat16)
         result.detach().copy_(rounded)
         rebuildable(result, lambda: pool.copy(rounded, torch.float32))
-    return result, next_link
+    return result, link_after
 
 
 def embedding(fetcher: Fetcher, ids: Tensor, weight: ManagedWeight, padding: int | None) -> Tensor:
@@ -79,6 +79,23 @@ def multiply(
     result = wide_product(rows, matrix) if fp32_result else pool.product(rows, matrix, bias)
     # Resized and not viewed: autograd forbids changing a returned view in place, and will not add into one.
     return result.resize_(*x.shape[:-1], result.shape[1])
+
+
+def next_link(ctx: Any, x: Tensor) -> Tensor:
+    """For a node of a chain to return. It has the shape of x and no memory, since only its gradient is ever read."""
+    ctx.set_materialize_grads(False)
+    return x.new_empty_strided(x.shape, [0] * x.ndim)
+
+
+def input_gradient(
+    fetcher: Fetcher, weight: ManagedWeight, transposed: bool, grad: Tensor, later_terms: Tensor | None, in_fp32: bool
+) -> Tensor:
+    """A linear layer's term of the gradient of x, added in place to those of its chain's later layers if it has any."""
+    if later_terms is None:
+        return multiply(fetcher, grad, weight, not transposed, fp32_result=in_fp32)
+    matrix = fetcher.value(weight, grad.dtype)
+    add_product(as_rows(later_terms), as_rows(grad), matrix.T if transposed else matrix)
+    return later_terms
 
 
 def add_weight_gradient(fetcher: Fetcher, weight: ManagedWeight, x: Tensor, grad: Tensor, transposed: bool) -> None:
@@ -132,9 +149,7 @@ class _ManagedLinear(torch.autograd.Function):
         result = pool.empty((*x.shape[:-1], weight.used_shape[1 if transposed else 0]), cast)
         if is_last or not ctx.needs_input_grad[1]:
             return result, None
-        ctx.set_materialize_grads(False)
-        # A link has the shape of x and no memory, since only its gradient is ever read.
-        return result, x.new_empty_strided(x.shape, [0] * x.ndim)
+        return result, next_link(ctx, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, later_terms: Tensor | None) -> Any:
@@ -156,14 +171,9 @@ class _ManagedLinear(torch.autograd.Function):
 
         grad_rows = as_rows(grad)  # [rows, out]
         x_grad = bias_grad = None
-        if later_terms is not None:
-            x_grad = later_terms
-            matrix = fetcher.value(weight, grad.dtype)
-            add_product(as_rows(x_grad), grad_rows, matrix.T if transposed else matrix)
-            del matrix  # a gathered weight need not outlast its product
-        elif needs_x_grad:
-            x_grad = multiply(fetcher, grad_rows, weight, not transposed, fp32_result=ctx.fp32_x_grad)
-            x_grad.resize_(*grad.shape[:-1], x_grad.shape[1])
+        if needs_x_grad:
+            x_grad = input_gradient(fetcher, weight, transposed, grad_rows, later_terms, ctx.fp32_x_grad)
+            x_grad.resize_(*grad.shape[:-1], x_grad.shape[-1])
         if needs_weight_grad:
             fetcher.schedule_weight_gradient(
                 lambda: add_weight_gradient(fetcher, weight, remake(*saved), grad_rows, transposed)

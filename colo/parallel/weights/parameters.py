@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping
 
 import torch
@@ -53,6 +54,11 @@ class ManagedParameters:
             self.parameters[name] = _parameter_for(weight, entry)
             install(model, entry, self.parameters[name])
         self._installed = dict(model.named_parameters(remove_duplicate=False))
+        self._note_modules()
+
+    def _note_modules(self) -> None:
+        self._modules = list(self._model.modules())
+        self._held = compat.parameters_and_children(self._modules)
 
     def weights_at(self, paths: list[str]) -> list[ManagedWeight]:
         found = []
@@ -65,8 +71,12 @@ class ManagedParameters:
         """Store what the caller has done to the parameters: changed them in place, replaced them or set `.data`."""
         for weight in self.weights.values():
             weight.store_master_copy()
-        for path, new in changes.replaced_weights(self._model, self._installed).items():
-            self._take_replacement(path, new)
+        # Walking the model by name takes ten times as long as seeing that each module holds the same objects.
+        held = compat.parameters_and_children(self._modules)
+        if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
+            for path, new in changes.replaced_weights(self._model, self._installed).items():
+                self._take_replacement(path, new)
+            self._note_modules()
         self._take_assigned_data()
 
     def begin_step(self, allows_gradient_hooks: bool) -> None:
