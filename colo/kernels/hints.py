@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 _sources = WeakIdKeyDictionary()
 _unshared_gradients = WeakIdKeyDictionary()
-_host_labels = WeakIdKeyDictionary()
+_most_targets = WeakIdKeyDictionary()
 
 
 def note_sources(tensor: Tensor, remake: Callable[..., Tensor], *sources: Tensor) -> None:
@@ -35,12 +35,11 @@ def is_unshared(gradient: Tensor) -> bool:
     return gradient in _unshared_gradients
 
 
-def note_host_labels(labels: Tensor, on_host: Tensor) -> None:
-    """Say that ``labels`` has only elements of ``on_host``, each at most once, besides labels that are ignored."""
-    _host_labels[labels] = on_host
+def note_most_targets(labels: Tensor, ignored: int, count: int) -> None:
+    """Say that at most ``count`` of the labels are other than ``ignored``. The device could not tell without a wait."""
+    _most_targets[labels] = ignored, count
 
 
 def most_targets(labels: Tensor, ignored: int) -> int | None:
-    """A bound on how many labels are not ignored, if one can be had without asking the device."""
-    on_host = _host_labels.get(labels)
-    return None if on_host is None else int(on_host.ne(ignored).sum())
+    noted_ignored, count = _most_targets.get(labels, (None, None))
+    return count if noted_ignored == ignored else None

@@ -9,7 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import colo
 from colo.precision import fused_adamw
 from tests.cuda import needs_a_gpu
+from tests.parallel.test_low_rank import gradients_match
 from tests.parity import assert_matches, start
+from tests.planner.test_fused_head import rows_projected
 from tests.precision.test_updates import Dot
 from tests.reference import adamw, make_batch, make_model, train_plainly
 
@@ -31,6 +33,15 @@ pytestmark = needs_a_gpu
 def test_one_gpu_matches_the_cpu(name, settings):
     batches = [make_batch(name, 8, length, seed=length) for length in (9, 9, 12)]
     assert_matches(make_model(name), batches, evaluate=make_batch(name, 3), device="cuda", clip_norm=0.2, **settings)
+
+
+@pytest.mark.parametrize("settings", [{}, {"precision": "bf16"}], ids=str)
+def test_lora_layers_run_as_one_node_and_match(settings):
+    assert gradients_match({"device": "cuda", **settings}) == 12
+
+
+def test_the_head_skips_the_rows_without_targets():
+    assert rows_projected("llama", {}, {}) == [64, 192]
 
 
 def test_convolutions_are_exact_in_fp32():

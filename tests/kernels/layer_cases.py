@@ -111,7 +111,7 @@ def head(dtype, rows, width):
     on_device = labels.to("cuda")
     for most_logits, is_told in ((2**28, False), (1, False), (1, True)):
         if is_told:
-            hints.note_host_labels(on_device, labels)
+            hints.note_most_targets(on_device, -100, int(labels.ne(-100).sum()))
         with (
             mock.patch.multiple(loss_head, _CHUNK_LOGITS_ON_GPU=most_logits, _CHUNK_ROWS_ALWAYS_ALLOWED=64),
             mock.patch.object(loss_head, "losses_and_gradient", wraps=loss_head.losses_and_gradient) as softmax,

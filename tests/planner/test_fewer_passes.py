@@ -145,3 +145,13 @@ def test_compile_auto_is_refused_in_ones_own_loop():
 
 def _prepare_with_auto():
     colo.prepare(Siblings(0), adamw, compile="auto")
+
+
+def test_what_a_norm_hands_to_products_is_sent_in_16_bits():
+    def norms(name, **options):
+        operators = plan_of(make_model(name, **options), make_batch(name), precision="bf16").program.graph.operators
+        return {op.module: op.output.narrow for op in operators if op.target == "colo.rms_norm"}
+
+    assert set(norms("llama").values()) == {True}
+    of_t5 = norms("t5")
+    assert of_t5["encoder.block.0.layer.0.layer_norm"] and not of_t5["decoder.final_layer_norm"]  # which is scaled next

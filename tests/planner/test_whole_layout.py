@@ -9,12 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 import colo
 from colo.cli.config.build import JobRequest
-from colo.engine import Engine, graphs
+from colo.engine import Engine, graphs, tracing
 from colo.job import out_of_memory
-from colo.job.job import show_plan
+from colo.job.job import capture_ahead, get_ready, planned, show_plan
 from colo.launch.local import launch
 from colo.parallel import Auto, Manual
 from colo.pipeline import Interleaved, OneFOneB, ZeroBubble
@@ -224,3 +225,22 @@ def test_a_gpus_step_is_as_long_as_the_slower_of_host_and_device_and_offload_is_
     with one_capture():
         assert step_s(0.1) == step_s(1) < step_s(1, offload="host")
         assert step_s(2e5) == pytest.approx(2 * step_s(1e5), rel=0.01)
+
+
+def _captures_in_a_run(job):
+    ready = get_ready(job, with_plan=False)
+    capture_ahead(ready)
+    ready = planned(ready)
+    with mock.patch.object(tracing, "capture", wraps=tracing.capture) as capture:
+        engine = ready.start_engine(ready.build_model())
+        batch = ready.corpus.train_batch(0, 3)
+        result = engine.evaluate(batch)
+    plain = AutoModelForCausalLM.from_config(engine.model.config)
+    plain.load_state_dict(engine.state_dict())
+    assert result.loss == pytest.approx(plain.eval()(**batch).loss.item(), rel=1e-5) and result.metrics
+    return capture.call_count
+
+
+def test_the_ranks_find_evaluation_captured_ahead(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLO_CACHE_DIR", str(tmp_path))
+    assert _captures_in_a_run(job_of(tmp_path, "cluster=h100")) == 0

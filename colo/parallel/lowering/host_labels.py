@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from colo.kernels import hints
 from colo.parallel.lowering.wiring import Operand, OperandLayouts
 from colo.planner.graph import Operator, Value
 
 
-def label_inputs(layouts: OperandLayouts) -> dict[Operand, int]:
-    """For the labels of each head that can be traced, the position of the graph's input that they are taken from."""
+class TracedLabels(NamedTuple):
+    """A head's labels, which have no more targets than one of the graph's inputs has."""
+
+    labels: Operand
+    ignored: int
+    input_position: int
+
+    def note_bound(self, labels: Tensor, batch: Sequence[Tensor]) -> None:
+        origin = batch[self.input_position]
+        if origin.is_cpu and not labels.is_cpu:
+            hints.note_most_targets(labels, self.ignored, int(origin.ne(self.ignored).sum()))
+
+
+def traced_labels(layouts: OperandLayouts) -> list[TracedLabels]:
+    """Those of each head whose labels can be traced."""
     graph = layouts.program.graph
-    found = {}
+    found = []
     for op in graph.operators:
-        if op.target != "colo.linear_cross_entropy":
-            continue
-        labels = layouts.inputs(op)[-1]
-        origin = _origin(layouts, labels, op["ignored"])
-        # Labels that two heads share may be traced for one of them only, if they ignore different values.
-        if origin is not None and len(layouts.users[labels.value]) == 1:
-            found[labels] = graph.inputs.index(origin)
+        if op.target == "colo.linear_cross_entropy":
+            labels = layouts.inputs(op)[-1]
+            if origin := _origin(layouts, labels, op["ignored"]):
+                found.append(TracedLabels(labels, op["ignored"], graph.inputs.index(origin)))
     return found
 
 

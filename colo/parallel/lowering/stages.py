@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from colo.kernels import hints
 from colo.parallel.lowering.emit import Converter, Emitter, Runtime, Seed, SegmentFunction, converter, plain_weight
-from colo.parallel.lowering.host_labels import label_inputs
+from colo.parallel.lowering.host_labels import traced_labels
 from colo.parallel.lowering.wiring import CodeKey, Operand, OperandLayouts, SegmentCall, StageWiring
 from colo.parallel.recomputation import checkpointed
 from colo.parallel.weights.inventory import install
@@ -30,7 +29,7 @@ class Lowering:
         self.runtime = runtime
         self.layouts = OperandLayouts(program)
         self.constants = {name: constant.to(runtime.device) for name, constant in program.graph.constants.items()}
-        self.label_inputs = label_inputs(self.layouts)
+        self.traced_labels = traced_labels(self.layouts)
         self._wirings = {index: StageWiring(self.layouts, index, whole_outputs) for index in stages}
         self._compiler = None
         if compiles:
@@ -87,9 +86,9 @@ class LoweredStage:
         live.update(zip(wiring.received, received, strict=True))
 
         for call, function in zip(wiring.calls, self._functions, strict=True):
-            for labels, position in self._lowering.label_inputs.items():
-                if labels in live and batch[position].is_cpu:
-                    hints.note_host_labels(live[labels], batch[position])
+            for traced in self._lowering.traced_labels:
+                if traced.labels in live and traced.labels in call.operands:
+                    traced.note_bound(live[traced.labels], batch)
             self._run_segment(call, function, live, seed)
             for operand in call.last_uses:
                 live.pop(operand, None)
