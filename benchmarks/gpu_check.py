@@ -31,6 +31,11 @@ found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.d
 gpus = [{"name": gpu.name, "bytes": gpu.total_memory, "major": gpu.major} for gpu in found]
 print(json.dumps({"gpus": gpus, "torch": torch.__version__}))
 """
+_WITH_ANOTHER_PACKAGE = """
+import runpy, sys
+sys.path.insert(0, {folder!r})
+runpy.run_module("benchmarks.gpu_check_speed", run_name="__main__")
+"""
 
 
 class CannotStart(Exception):
@@ -80,6 +85,8 @@ def layouts(ranks: int, half: str) -> list[str]:
 
 def benchmark_step(side: str, machine: Machine, scratch: Path, logs: Path, limit_s: float) -> Step:
     command = [sys.executable, "-m", "benchmarks.gpu_check_speed", side, str(scratch / f"{side}.json")]
+    if side == "before":
+        command[1:3] = ["-c", _WITH_ANOTHER_PACKAGE.format(folder=str(scratch / "before"))]
     command += [f"--device={machine.device}", f"--ranks={machine.ranks}", f"--precision={machine.precision}"]
     command.append(f"--memory-bytes={machine.memory_bytes}")
     return Step(f"benchmark: {side}", command, limit_s, logs / f"benchmark-{side}.log")
@@ -87,7 +94,7 @@ def benchmark_step(side: str, machine: Machine, scratch: Path, logs: Path, limit
 
 def tests_step(workers: int, scratch: Path, logs: Path, limit_s: float) -> Step:
     command = [sys.executable, "-m", "pytest", "tests/cuda", "-v", "--tb=short", "-p", "no:cacheprovider"]
-    command += ["-p", "xdist.plugin", "-n", str(workers), f"--junitxml={scratch / 'tests.xml'}"]
+    command += ["-p", "xdist.plugin", "-n", str(workers), "--dist=loadfile", f"--junitxml={scratch / 'tests.xml'}"]
     return Step("tests/cuda", [*command, f"--basetemp={scratch / 'tests'}"], limit_s, logs / "tests.log")
 
 
@@ -139,13 +146,28 @@ def layout_steps(machine: Machine, scratch: Path, logs: Path, limit_s: float) ->
 
 
 def judge_benchmark(sides: dict[str, Step], machine: Machine, scratch: Path) -> list[str]:
-    """The report's lines on speed, or none unless both sides ran."""
-    if any(step.failure for step in sides.values()):
-        return []
-    results = {side: json.loads((scratch / f"{side}.json").read_text()) for side in sides}
+    """The report's lines on speed, or none unless the two compiled sides ran."""
+    results = {}
     for side, step in sides.items():
-        judge_losses(step, results[side]["losses"], results["plain"]["losses"])
-    return speed_section(results["colo"], results["plain"], machine)
+        if not step.failure:
+            results[side] = json.loads((scratch / f"{side}.json").read_text())
+    if not results.keys() >= {"colo", "plain"}:
+        return []
+    for side, result in results.items():
+        judge_losses(sides[side], result["losses"], results["plain"]["losses"])
+    return speed_section(results, machine)
+
+
+def benchmark_sides(before: Path | None, scratch: Path) -> list[str]:
+    """With another checkout, a folder of `scratch` is given its package and nothing else of it."""
+    sides = ["colo", "plain", "uncompiled"]
+    if before is None:
+        return sides
+    if not (before / "colo" / "__init__.py").is_file():
+        raise CannotStart(f"--before={before} has no package colo/. Name a checkout, such as `git worktree add` makes.")
+    (scratch / "before").mkdir()
+    (scratch / "before" / "colo").symlink_to(before.absolute() / "colo")
+    return [*sides, "before"]
 
 
 def run(arguments: argparse.Namespace, scratch: Path) -> bool:
@@ -161,7 +183,9 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
     print(f"{machine.description}. This takes at most {budget:.0f} s.", flush=True)
 
     cores = len(os.sched_getaffinity(0))
-    sides = {side: benchmark_step(side, machine, scratch, logs, 0.35 * budget) for side in ("colo", "plain")}
+    sides = {}
+    for side in benchmark_sides(arguments.before, scratch):
+        sides[side] = benchmark_step(side, machine, scratch, logs, 0.35 * budget)
     test_workers = min(max(cores // 4, 1), 4)
     tests = tests_step(test_workers, scratch, logs, budget)
     checks = layout_steps(machine, scratch, logs, 0.25 * budget)
@@ -191,6 +215,7 @@ def main() -> int:
     parser.add_argument("--cpu", type=int, metavar="RANKS", help="rehearse on this many CPU ranks, at a tiny size")
     parser.add_argument("--budget", type=float, default=BUDGET_S, metavar="SECONDS", help="for the whole check")
     parser.add_argument("--jobs", type=int, help="how many steps may share the GPUs at once")
+    parser.add_argument("--before", type=Path, metavar="FOLDER", help="an earlier checkout to compare with")
     parser.add_argument("--wheels", type=Path, default=Path(".whl"), help="what `make gpu-check-wheels` filled")
     parser.add_argument("--out", type=Path, default=Path("outputs/gpu-check"), help="for the report and the logs")
     arguments = parser.parse_args()

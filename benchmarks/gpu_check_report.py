@@ -38,25 +38,27 @@ def judge_losses(step: Step, own: list[float], plain: list[float]) -> None:
         step.failure = f"its first loss is not the plain loop's {plain[0]:.3f}"
 
 
-def speed_section(colo: dict[str, Any], plain: dict[str, Any], machine: Machine) -> list[str]:
+def speed_section(results: dict[str, dict[str, Any]], machine: Machine) -> list[str]:
     """The report's lines on the benchmark, from each side's results."""
+    colo, plain = results["colo"], results["plain"]
     speed = plain["step_s"] / colo["step_s"]
     memory = colo["peak_bytes"] / plain["peak_bytes"]
     shape = colo["workload"]
     lines = [
         "## Speed and memory",
         "",
-        f"A Llama of {shape['parameters'] / 1e6:,.1f}M parameters in {shape['layers']} layers, {machine.precision}, "
-        f"compiled. Each rank has {shape['rows']} rows of {shape['length']} tokens.",
+        f"A Llama of {shape['parameters'] / 1e6:,.1f}M parameters in {shape['layers']} layers, {machine.precision}. "
+        f"Each rank has {shape['rows']} rows of {shape['length']} tokens.",
         "",
-        "| | s/step | tokens/s | peak GiB |",
-        "|---|---|---|---|",
+        "| | s/step | tokens/s | peak GiB | launches |",
+        "|---|---|---|---|---|",
     ]
-    plain_name = "PyTorch with DDP" if machine.ranks > 1 else "PyTorch"
-    for name, side in (("colo", colo), (plain_name, plain)):
+    names = {"colo": "colo, compiled", "uncompiled": "colo", "before": "colo before"}
+    names["plain"] = "PyTorch with DDP, compiled" if machine.ranks > 1 else "PyTorch, compiled"
+    for key, side in results.items():
         figures = f"{side['step_s']:.4f} | {side['tokens_per_s']:,.0f} | {side['peak_bytes'] / 2**30:.2f}"
-        lines.append(f"| {name} | {figures} |")
-    lines += ["", "| colo against PyTorch | Measured | Goal | |", "|---|---|---|---|"]
+        lines.append(f"| {names[key]} | {figures} | {side['launches']:,} |")
+    lines += ["", "| colo against PyTorch, both compiled | Measured | Goal | |", "|---|---|---|---|"]
     lines.append(f"| Speed | {speed:.2f} | {GOAL_SPEED} or more | {_verdict(speed >= GOAL_SPEED, machine)} |")
     lines.append(f"| Peak memory | {memory:.2f} | {GOAL_MEMORY} or less | {_verdict(memory <= GOAL_MEMORY, machine)} |")
     return [*lines, ""]

@@ -104,8 +104,10 @@ def starting_weight(name: str, shape: torch.Size, device: torch.device) -> Tenso
     return torch.empty(shape, device=device).normal_(std=0.02, generator=generator)
 
 
-def colo_step(workload: Workload, precision: str, device: torch.device, example: dict[str, Tensor]) -> Step:
-    """What `train.py precision=... train.compile=true` runs, with the planner left to choose the layout."""
+def colo_step(
+    workload: Workload, precision: str, device: torch.device, example: dict[str, Tensor], compiles: bool = True
+) -> Step:
+    """What `train.py precision=... train.compile=...` runs, with the planner left to choose the layout."""
     model = Blueprint(AutoModelForCausalLM, workload.config(), trust_remote_code=False, seed=0).build()
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     engine = colo.prepare(
@@ -114,7 +116,7 @@ def colo_step(workload: Workload, precision: str, device: torch.device, example:
         example_batch=example,
         weights=lambda name: starting_weight(name, shapes[name], device).cpu(),
         precision=precision,
-        compile=True,
+        compile=compiles,
         clip_norm=CLIP_NORM,
         targets="next_token",
         device=device.type,
@@ -155,6 +157,11 @@ def plain_step(workload: Workload, precision: str, device: torch.device, example
     return step
 
 
+# "before" is "uncompiled" under another checkout's package, which the caller puts first on the path.
+_UNCOMPILED = partial(colo_step, compiles=False)
+_SIDES = {"colo": colo_step, "plain": plain_step, "uncompiled": _UNCOMPILED, "before": _UNCOMPILED}
+
+
 def _join_ranks(device_type: str, store: str, rank: int, ranks: int) -> torch.device:
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
@@ -189,8 +196,7 @@ def _measure(arguments: argparse.Namespace, store: str, rank: int, abort: object
     device = _join_ranks(arguments.device, store, rank, ranks)
     workload = sized_for(arguments.memory_bytes, arguments.precision) if on_gpu else _REHEARSAL
     batches = _make_batches(workload, ranks, pinned=on_gpu)
-    make_step = colo_step if arguments.side == "colo" else plain_step
-    step = make_step(workload, arguments.precision, device, batches[0])
+    step = _SIDES[arguments.side](workload, arguments.precision, device, batches[0])
 
     losses = [step(batch) for batch in batches[:WARMUP_STEPS]]
     if on_gpu:
@@ -200,6 +206,7 @@ def _measure(arguments: argparse.Namespace, store: str, rank: int, abort: object
     step_s = (_when_all_are_idle(device) - start) / TIMED_STEPS
 
     peak = torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    launches = _launches(partial(step, batches[0]), on_gpu)
     peaks = torch.tensor([peak])
     mean_losses = torch.stack(losses).float().cpu() / ranks
     dist.all_reduce(peaks, dist.ReduceOp.MAX)
@@ -210,8 +217,19 @@ def _measure(arguments: argparse.Namespace, store: str, rank: int, abort: object
         "step_s": step_s,
         "tokens_per_s": ranks * workload.rows * workload.length / step_s,
         "peak_bytes": peaks.item(),
+        "launches": launches,
         "losses": mean_losses.tolist(),
     }
+
+
+def _launches(step: Callable[[], Any], on_gpu: bool) -> int:
+    """The kernels and copies of one more step. A rehearsal counts the CPU's operators instead."""
+    kind = "CUDA" if on_gpu else "CPU"
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
+        step()
+        if on_gpu:
+            torch.cuda.synchronize()
+    return sum(event.device_type.name == kind for event in profile.events())
 
 
 def _when_all_are_idle(device: torch.device) -> float:
@@ -224,7 +242,7 @@ def _when_all_are_idle(device: torch.device) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("side", choices=["colo", "plain"])
+    parser.add_argument("side", choices=list(_SIDES))
     parser.add_argument("result", type=Path, help="the JSON file to write")
     parser.add_argument("--device", choices=["cuda", "cpu"], required=True)
     parser.add_argument("--ranks", type=int, required=True)

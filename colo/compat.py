@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -320,10 +320,8 @@ def members_of(modules: Sequence[torch.nn.Module], names: Sequence[str]) -> Iter
 
 
 def parameters_and_children(modules: Sequence[torch.nn.Module]) -> list[Any]:
-    """All that these modules hold of either, in a flat list: how many each has, their names, and the objects."""
-    tables = [*map(attrgetter("_parameters"), modules), *map(attrgetter("_modules"), modules)]
-    items = itertools.chain.from_iterable(map(methodcaller("items"), tables))
-    return [*map(len, tables), *itertools.chain.from_iterable(items)]
+    """The tables in which these modules keep either, by name."""
+    return [*map(attrgetter("_parameters"), modules), *map(attrgetter("_modules"), modules)]
 
 
 def is_buffer(module: torch.nn.Module, name: str) -> bool:

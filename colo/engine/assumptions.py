@@ -10,7 +10,7 @@ from torch import nn
 
 from colo import compat
 from colo.planner.graph import Graph
-from colo.tensor.python_state import fingerprint, never_changes
+from colo.tensor.python_state import Contents, fingerprint, never_changes
 
 
 class _Read(NamedTuple):
@@ -53,7 +53,7 @@ class Assumptions:
 class _QuickCheck:
     """Passes only if all reads hold, as they did when it was made.
 
-    For nearly all of them, it is enough that the attribute is the same object, or that a table of hooks is still empty.
+    For nearly all of them, it is enough that the attribute is the same object, or a table of the same objects.
     """
 
     def __init__(self, reads: list[_Read]) -> None:
@@ -62,18 +62,19 @@ class _QuickCheck:
         self._modules = [read.module for read in plain]
         self._names = [read.name for read in plain]
         self._members = list(compat.members_of(self._modules, self._names))
-        self._empty_tables = []
+        self._tables = []  # such as those of hooks and of submodules
         changeable = {}  # by id, since all blocks share one config
         for read, member in zip(plain, self._members, strict=True):
-            if isinstance(member, dict) and not member:
-                self._empty_tables.append(member)
+            if isinstance(member, dict) and all(map(never_changes, member.values())):
+                self._tables.append(member)
             elif not never_changes(member):
                 changeable[id(member), compat.is_buffer(read.module, read.name)] = read
+        self._contents = Contents(self._tables)
         self._others = [*changeable.values(), *scripted]
 
     def passes(self) -> bool:
         are_the_same = all(map(operator.is_, compat.members_of(self._modules, self._names), self._members))
-        return are_the_same and not any(self._empty_tables) and all(read.holds() for read in self._others)
+        return are_the_same and self._contents.are_those_of(self._tables) and all(read.holds() for read in self._others)
 
 
 def _fact(module: nn.Module, name: str) -> Any:

@@ -6,11 +6,13 @@ changed, and a `Snapshot` puts it back.
 
 from __future__ import annotations
 
+import operator
 import random
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -81,6 +83,22 @@ def _is_record(value: Any) -> bool:
     # FSDP2 keeps its own state on a module, and loggers are shared with the whole process.
     is_foreign = type(value).__module__.partition(".")[0] in ("torch", "logging")
     return hasattr(value, "__dict__") and not is_code and not is_foreign
+
+
+class Contents:
+    """The objects that some mappings hold now. Comparing them later takes no Python code for each."""
+
+    def __init__(self, tables: Sequence[Any]) -> None:
+        self._sizes = list(map(len, tables))
+        self._objects = list(_keys_and_values(tables))
+
+    def are_those_of(self, tables: Sequence[Any]) -> bool:
+        return list(map(len, tables)) == self._sizes and all(map(operator.is_, _keys_and_values(tables), self._objects))
+
+
+def _keys_and_values(tables: Sequence[Any]) -> Iterator[Any]:
+    items = chain.from_iterable(map(operator.methodcaller("items"), filter(None, tables)))
+    return chain.from_iterable(items)
 
 
 class Snapshot:

@@ -44,8 +44,12 @@ def benchmark(colo_losses):
         "colo": {"step_s": 0.2, "peak_bytes": 9 * GIB, "losses": colo_losses},
         "plain": {"step_s": 0.25, "peak_bytes": 10 * GIB, "losses": [10.0, 8.0]},
     }
-    for result in results.values():
-        result.update(tokens_per_s=1, workload={"parameters": 1, "layers": 1, "rows": 1, "length": 1})
+    results["uncompiled"] = results["colo"]
+    results["before"] = {"step_s": 0.3, "peak_bytes": 11 * GIB, "losses": [10.0, 8.0]}
+    for launches, result in enumerate(results.values(), 1000):
+        result.update(
+            launches=launches, tokens_per_s=1, workload={"parameters": 1, "layers": 1, "rows": 1, "length": 1}
+        )
     return f"import sys, json; json.dump(json.loads({json.dumps(results)!r})[sys.argv[4]], open(sys.argv[5], 'w'))"
 
 
@@ -67,6 +71,22 @@ def test_the_report_has_the_ratios_and_any_failure_sets_the_status(
     assert "| 1.25 | 1.15 or more | met |" in report and "| 0.90 | 0.8 or less | not met |" in report
     assert (status, "FAILED" in report) == ((1, True) if finding else (0, False))
     assert finding is None or finding in report
+
+
+def test_an_earlier_checkout_is_run_in_place_of_this_ones_package(main, tmp_path, capsys, monkeypatch):
+    assert main("--cpu=1", f"--before={tmp_path}") == 2 and "has no package colo/" in capsys.readouterr().err
+    (tmp_path / "colo").mkdir()
+    (tmp_path / "colo" / "__init__.py").write_text("raise SystemExit('the earlier package')")
+    assert main("--cpu=1", f"--before={tmp_path}", benchmark=benchmark([10.0, 8.0])) == 0
+    assert "| colo before | 0.3000 | 1 | 11.00 | 1,003 |" in (tmp_path / "report.md").read_text()
+
+    monkeypatch.setattr(gpu_check, "Step", Step)
+    gpu_check.benchmark_sides(tmp_path, tmp_path)
+    step = gpu_check.benchmark_step(
+        "before", gpu_check.Machine("cpu", 1, "bf16", 0, ""), tmp_path, tmp_path, limit_s=60
+    )
+    step.run(dict(os.environ), time.monotonic() + 60, threading.Event())
+    assert step.last_lines() == "the earlier package"
 
 
 def test_a_step_that_hangs_fails_and_leaves_no_process(tmp_path):

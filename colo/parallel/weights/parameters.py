@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Mapping
 
 import torch
@@ -22,6 +21,7 @@ from colo.precision import Precision
 from colo.precision.stores import Memory
 from colo.tensor import ColoParameter, ShardingSpec
 from colo.tensor.modules import put
+from colo.tensor.python_state import Contents
 
 
 class ManagedParameters:
@@ -58,7 +58,7 @@ class ManagedParameters:
 
     def _note_modules(self) -> None:
         self._modules = list(self._model.modules())
-        self._held = compat.parameters_and_children(self._modules)
+        self._held = Contents(compat.parameters_and_children(self._modules))
 
     def weights_at(self, paths: list[str]) -> list[ManagedWeight]:
         found = []
@@ -72,8 +72,7 @@ class ManagedParameters:
         for weight in self.weights.values():
             weight.store_master_copy()
         # Walking the model by name takes ten times as long as seeing that each module holds the same objects.
-        held = compat.parameters_and_children(self._modules)
-        if len(held) != len(self._held) or not all(map(operator.is_, held, self._held)):
+        if not self._held.are_those_of(compat.parameters_and_children(self._modules)):
             for path, new in changes.replaced_weights(self._model, self._installed).items():
                 self._take_replacement(path, new)
             self._note_modules()
