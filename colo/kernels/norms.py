@@ -14,7 +14,7 @@ from colo.kernels.elementwise import add, times
 from colo.kernels.products import autocast_dtype
 from colo.kernels.triton_launch import Tile
 
-_WIDEST_FUSED = 16384  # the kernel holds a whole row in registers
+_WIDEST_FUSED = 8192  # the kernels hold a whole row in registers, and a wider one would not fit
 _BACKWARD_PROGRAMS = 512  # enough to fill a GPU. Each leaves a term of the weight's gradient
 
 
