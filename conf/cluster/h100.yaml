@@ -9,7 +9,7 @@ memory_gb_per_s: 3350
 op_overhead_us: 9
 devices_per_host: 8
 intra_host_gb_per_s: 450
-intra_host_latency_us: 3
+intra_host_latency_us: 10
 inter_host_gb_per_s: 50
 inter_host_latency_us: 10
 fabric_gb_per_s: 9000
