@@ -303,10 +303,13 @@ def global_module_hooks() -> list[int]:
     return [*module._global_forward_hooks, *module._global_forward_pre_hooks]
 
 
+_MEMBER_TABLES = ("__dict__", "_modules", "_buffers")  # in the order in which a name is looked up
+
+
 def member_of(module: torch.nn.Module, name: str) -> Any:
     """An attribute, submodule or buffer as it is stored, with no property called. None for a weight."""
-    for table in (vars(module), module._modules, module._buffers):
-        if name in table:
+    for table_name in _MEMBER_TABLES:
+        if name in (table := getattr(module, table_name)):
             return table[name]
     return getattr(type(module), name, None)
 
@@ -314,8 +317,8 @@ def member_of(module: torch.nn.Module, name: str) -> Any:
 def members_of(modules: Sequence[torch.nn.Module], names: Sequence[str]) -> Iterator[Any]:
     """`member_of` for each pair, with no Python between them. A step asks for thousands. None may be TorchScript."""
     found: Iterator[Any] = map(getattr, map(type, modules), names, itertools.repeat(None))
-    for table in ("_buffers", "_modules", "__dict__"):  # each hides those before it
-        found = map(dict.get, map(attrgetter(table), modules), names, found)
+    for table_name in reversed(_MEMBER_TABLES):
+        found = map(dict.get, map(attrgetter(table_name), modules), names, found)
     return found
 
 

@@ -238,7 +238,8 @@ class Programs:
         """Capture and solve anew. The weights stay where they are, and operators keep their strategies if they can."""
         plan = self._plan
         graph = outline = None
-        if plan.model_key and not (wanted.is_whole or self._model.training):
+        for_evaluation = Wanted.LOSS if self._setup.metrics is None else Wanted.METRICS
+        if plan.model_key and wanted is for_evaluation and not self._model.training:
             graph = evaluation_graph(self._model, self._inventory, self._setup, plan.model_key, batch, row_dims)
         if graph is None or graph.bind(shapes) is None:
             graph, outline = trace(self._model, self._inventory, self._setup, wanted, batch, row_dims)

@@ -66,7 +66,7 @@ def graph_of(
     if not (with_metrics or graph.outputs["loss"].requires_grad):
         raise CaptureError("the traced loss has no gradient")
     experts.report_expert_load(graph)
-    outputs.report_beside_loss(graph)
+    outputs.keep_out_of_backward(graph)
     return rewrites.tidy(graph)
 
 

@@ -4,7 +4,6 @@ The config becomes a `Job`. `get_ready` then does what needs doing only once, an
 reads the data, finds the checkpoints and makes the plan. The result, a `Ready`, is what each rank is given.
 """
 
-import contextlib
 import copy
 import dataclasses
 import logging
@@ -168,13 +167,12 @@ def gains_from_capturing_ahead(job: Job) -> bool:
 
 
 def capture_ahead(ready: Ready) -> None:
-    """Captures evaluation into the cache. A failure is left for the ranks to meet, which know what to do about it."""
+    """Captures evaluation into the cache."""
     job, corpus = ready.job, ready.corpus
-    with contextlib.suppress(Exception):
-        built = ready.build_model()
-        identity = _identity(job, built, corpus)
-        if identity is not None and corpus.val_rows:
-            capture_evaluation_ahead(built.module, job.setup, corpus.example_batch(job.train.batch_size), identity)
+    built = ready.build_model()
+    identity = _identity(job, built, corpus)
+    if identity is not None and corpus.val_rows:
+        capture_evaluation_ahead(built.module, job.setup, corpus.example_batch(job.train.batch_size), identity)
 
 
 def show_plan(job: Job) -> dict[str, Any]:

@@ -217,7 +217,7 @@ class _FusedHead(torch.autograd.Function):
 
 
 def _rows_to_keep(counted: Tensor, most_targets: int | None) -> Tensor | None:
-    """The indices of the rows that are worth projecting, or None for all. On a GPU, a few of them are ignored."""
+    """The indices of the rows that are worth projecting, or None for all. On a GPU, a few may have no target."""
     if counted.is_cpu:
         return None if counted.all() else counted.nonzero()[:, 0]
     # Counting them here would mean waiting for the GPU, so it takes a bound that the host knows.

@@ -31,8 +31,8 @@ def losses_and_gradient(
     places = targets[:, None].where(target_is_here, 0)
     target_logit = logits.gather(1, places).where(target_is_here, 0.0)
 
-    probabilities = None
-    if triton_launch.suits(logits):
+    has_kernels = triton_launch.suits(logits)
+    if has_kernels:
         own_classes = logits.new_empty(len(logits), 1)
         _launch("log_sum_exp", [logits], own_classes)
     else:
@@ -46,7 +46,7 @@ def losses_and_gradient(
 
     if dtype is None:
         gradient = None
-    elif probabilities is None:
+    elif has_kernels:
         gradient = softmax_gradient(logits, log_sum_exp, targets, counted, boost, dtype)
     else:
         if group:
@@ -70,11 +70,11 @@ def softmax_gradient(
     return masked_and_boosted(gradient, factors, boost, dtype)
 
 
-def masked_and_boosted(logits_grad: Tensor, counted: Tensor, boost: float, dtype: torch.dtype) -> Tensor:
-    """The gradient times ``boost`` in ``dtype``, and 0 in the rows that do not count, in one pass at most."""
-    if logits_grad.is_cpu and boost == 1 and (counted == 1).all():
+def masked_and_boosted(logits_grad: Tensor, factors: Tensor, boost: float, dtype: torch.dtype) -> Tensor:
+    """The gradient in ``dtype``, times ``boost`` and each row's factor, such as whether it counts. One pass at most."""
+    if logits_grad.is_cpu and boost == 1 and (factors == 1).all():
         return logits_grad.to(dtype)
-    return torch.mul(logits_grad, counted[:, None] * boost, out=_room_for(logits_grad, dtype))
+    return torch.mul(logits_grad, factors[:, None] * boost, out=_room_for(logits_grad, dtype))
 
 
 def _room_for(logits: Tensor, dtype: torch.dtype) -> Tensor:

@@ -16,6 +16,8 @@ _TILE_ELEMENTS = 4096
 _ELEMENTS_PER_WARP = 512  # 16 to a thread, which its registers can hold for each operand
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+_is_turned_off = False
+
 
 class Tile(NamedTuple):
     """The rows and columns of a matrix that one of Triton's programs holds at a time. Both are powers of two."""
@@ -46,9 +48,19 @@ def suits(*operands: Tensor) -> bool:
     return works()
 
 
-@functools.cache
 def works() -> bool:
     """Triton may be missing, lack a C compiler, or not know this GPU."""
+    return not _is_turned_off and _runs_here()
+
+
+def turn_off() -> None:
+    """For a rank whose peer cannot run the kernels. What both compute alike must be rounded alike."""
+    global _is_turned_off
+    _is_turned_off = True
+
+
+@functools.cache
+def _runs_here() -> bool:
     source, result = torch.ones(2, 1, device="cuda")
     try:
         launch("log_sum_exp", 1, Tile(1, 1), [source], [result], 1, 1)

@@ -21,11 +21,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from colo.errors import ColoError
 from colo.job import out_of_memory
 from colo.job.job import Job, Ready, capture_ahead, gains_from_capturing_ahead, get_ready, planned, show_data, show_plan
 from colo.launch.child import Abort
 from colo.launch.host import claim, require_devices, threads_per_rank
-from colo.launch.processes import import_for_children, preload, run_in_children
+from colo.launch.processes import Crashed, children_are_forked, import_for_children, preload, run_in_children
 from colo.launch.rank import run_rank, show_notices, unless_interrupted
 from colo.planner import LocalCluster
 from colo.tracking.files import CannotWrite, explaining_a_full_disk, read_json, write_summary
@@ -59,27 +60,28 @@ def launch(job: Job, timeout_s: float, on_ready: Callable[[], None], isolated: b
         return attempt(job, timeout_s, on_ready)
 
 
-def in_child(function: Callable[[Job], T], job: Job) -> T:
-    """Call `function(job)` in a child process.
+def in_child(function: Callable[[Job], T], job: Job, meanwhile: Callable[[], None] | None = None) -> T:
+    """Call `function(job)` in a child process. This one is idle, so it calls `meanwhile` or imports for the ranks.
 
     Reading data and planning start threads and may touch a GPU, after which a process cannot fork ranks.
     """
     preload()
     work = partial(_call_in_child, function, job, threads_per_rank(job.setup.mesh.size))
-    return run_in_children(work, ["preparing the job"], meanwhile=partial(_import_for_ranks, job))
+    return run_in_children(work, ["preparing the job"], meanwhile or partial(_import_for_ranks, job))
 
 
 def _import_for_ranks(job: Job) -> None:
-    """This process is idle while a child gets the job ready, so it imports what the ranks will need next."""
     if job.logger is not None and job.mode in ("train", "eval") and importlib.util.find_spec("wandb") is not None:
         import_for_children("wandb")
 
 
-def _ready_with_evaluation(job: Job) -> Ready:
-    """As `get_ready` in a child. While one child plans, another captures evaluation, or all ranks would wait for it."""
+def _get_ready_in_children(job: Job) -> Ready:
+    """While one child plans, another captures evaluation, for which all ranks would otherwise wait."""
+    preload()
+    if not (gains_from_capturing_ahead(job) and children_are_forked()):
+        return in_child(get_ready, job)
     ready = in_child(_ready_to_plan, job)
-    work = partial(_plan_or_capture, ready, threads_per_rank(job.setup.mesh.size))
-    return run_in_children(work, ["preparing the job", "capturing evaluation"])
+    return in_child(lambda _: planned(ready), ready.job, meanwhile=partial(_try_to_capture_ahead, ready))
 
 
 def _ready_to_plan(job: Job) -> Ready:
@@ -90,12 +92,15 @@ def _ready_to_plan(job: Job) -> Ready:
     return ready
 
 
-def _plan_or_capture(ready: Ready, threads: int, index: int, _abort: Abort) -> Ready | None:
-    if index == 0:
-        return _call(lambda _: planned(ready), ready.job, threads)
-    logging.disable()  # the other child says all that there is to say
-    capture_ahead(ready)
-    return None
+def _try_to_capture_ahead(ready: Ready) -> None:
+    """A failure is left for the ranks to meet, which know what to do about it."""
+
+    def capture(_index: int, _abort: Abort) -> None:
+        logging.disable()  # the child that plans says all that there is to say
+        capture_ahead(ready)
+
+    with contextlib.suppress(ColoError, Crashed):
+        run_in_children(capture, ["capturing evaluation"])
 
 
 def _without_ranks(function: Callable[[Job], T], job: Job, isolated: bool) -> T:
@@ -114,7 +119,7 @@ def _run_in_this_process(job: Job, timeout_s: float, on_ready: Callable[[], None
 
 def _run_in_ranks(job: Job, timeout_s: float, on_ready: Callable[[], None]) -> dict[str, Any]:
     size = job.setup.mesh.size
-    ready = _ready_with_evaluation(job) if gains_from_capturing_ahead(job) else in_child(get_ready, job)
+    ready = _get_ready_in_children(job)
     on_ready()
     with tempfile.TemporaryDirectory(prefix="colo-") as folder:
         # The ranks meet through a file, because a TCP store would listen on every interface.

@@ -72,7 +72,7 @@ def preload(*more: str) -> None:
 
 def import_for_children(*modules: str) -> None:
     """Import modules here so that forked children share one copy. Spawned ones would gain nothing."""
-    if _start_method() != "fork":
+    if not children_are_forked():
         return
     with lasting_imports():
         for name in modules:
@@ -259,6 +259,10 @@ def _describe_exit(exit_code: int) -> str:
     if number == signal.SIGKILL:
         description += " The usual cause is that the host ran out of memory."
     return description
+
+
+def children_are_forked() -> bool:
+    return _start_method() == "fork"
 
 
 def _start_method() -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from colo.kernels import triton_launch, update
 from colo.kernels.update import Rates, Storage, Tensors
 from colo.precision.stores import MasterStore, SplitStore, Store
 
+logger = logging.getLogger(__name__)
+
 
 class _LaunchKind(NamedTuple):
     """One launch of the kernel serves all of a group's weights that are of one kind."""
@@ -23,12 +26,28 @@ class _LaunchKind(NamedTuple):
     is_aligned: bool  # a weight of an odd size would slow the others down
 
 
-def kernel_works() -> bool:
+def kernel_works(device: torch.device) -> bool:
     """Collective: whether the kernel runs on every rank.
 
-    Replicas stay equal only if all ranks update in the same way, so one failure counts for all.
+    Replicas stay equal only if all ranks compute in the same way, so one rank's failure counts for all.
     """
-    return not Group.world().maximum(torch.tensor(int(not triton_launch.works())))
+    lacks_triton = not triton_launch.works()
+    failures = torch.tensor([lacks_triton, lacks_triton or not _updates(device)], dtype=torch.uint8)
+    one_lacks_triton, one_cannot_update = Group.world().maximum(failures).tolist()
+    if one_lacks_triton:
+        triton_launch.turn_off()
+    return not one_cannot_update
+
+
+def _updates(device: torch.device) -> bool:
+    weight, grad, exp_avg, exp_avg_sq, corrections, one = torch.ones(6, 16, device=device)
+    try:
+        tensors = Tensors(weight, weight, grad, exp_avg, exp_avg_sq)
+        update.launch(Storage.FP32, [tensors], corrections, one, one, Rates(0.1, 0.9, 0.9, 1e-8, 0.0))
+    except Exception as error:
+        logger.warning("AdamW's kernel cannot run (%s: %s), so it takes more passes.", type(error).__name__, error)
+        return False
+    return True
 
 
 def is_plain_adamw(optimizer: optim.Optimizer, kinds: tuple[type, ...] = (optim.AdamW, optim.Adam)) -> bool:

@@ -58,7 +58,7 @@ class Updater:
         self._has_kernel = False
         if factory is not None:
             self.optimizer = self._make_optimizer(factory)
-            self._has_kernel = memory.device.type == "cuda" and fused_adamw.kernel_works()
+            self._has_kernel = memory.device.type == "cuda" and fused_adamw.kernel_works(memory.device)
 
     def squared_norm(self, weights: Sequence[Trained]) -> Tensor | None:
         """The sum of the squares of these weights' gradients, in float64. None if they have no gradients."""

@@ -73,7 +73,7 @@ def test_attention_needs_no_math_kernel(name, parallel):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "bf16_master"])
 @pytest.mark.parametrize("shape", [(300, 512), (37, 41)])
 def test_the_update_kernel_runs_and_matches_torch(shape, precision):
-    assert fused_adamw.kernel_works()
+    assert fused_adamw.kernel_works(torch.device("cuda"))
     torch.manual_seed(0)
     # Whole numbers, which a 16-bit gradient holds exactly.
     plain, batches = Dot(torch.randn(shape)), [{"x": torch.randint(-9, 9, (1, *shape)).float()} for _ in range(4)]

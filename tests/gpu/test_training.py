@@ -1,8 +1,10 @@
 """The engine's CUDA branches under the stand-in, against plain PyTorch on the CPU."""
 
+import contextlib
 import copy
 import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ import torch.distributed as dist
 
 import colo
 from benchmarks.pretend_cuda import gpu
+from colo.kernels import triton_launch
 from colo.optim import SGD, AdamW
+from colo.precision import fused_adamw
 from tests.cli_harness import TINY
 from tests.gpu import train
 from tests.gpu.stand_in import run_on_gpus
@@ -129,3 +133,18 @@ def test_the_command_line_trains_and_lowers_its_loss(tmp_path):
     assert run_on_ranks(1, _command, arguments, pool="command line") == [0]
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["val_loss"] < summary["initial_val_loss"]
+
+
+def _when_one_rank_fails(module):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(triton_launch, "_is_turned_off", False))
+        stack.enter_context(mock.patch.object(triton_launch, "_runs_here", triton_launch._runs_here.__wrapped__))
+        if dist.get_rank():
+            stack.enter_context(mock.patch(f"colo.kernels.{module}.launch", side_effect=RuntimeError("no compiler")))
+        return fused_adamw.kernel_works(torch.device("cuda")), triton_launch.works()
+
+
+@pytest.mark.parametrize(("module", "works"), [("update", (False, True)), ("triton_launch", (False, False))])
+def test_a_kernel_that_fails_on_one_rank_is_used_on_none(module, works):
+    pytest.importorskip("triton")
+    assert run_on_gpus(2, _when_one_rank_fails, module) == [works] * 2

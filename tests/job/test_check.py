@@ -80,6 +80,7 @@ def _check_with_one_rank_that_steps_too_far(ready):
         {"dropout": 0.5},
         {"parallel": FSDP(), "reparam": WeightNorm()},
         {"parallel": Zero(), "reparam": LoRA()},
+        {"parallel": Zero(), "reparam": LoRA(), "precision": BF16()},
         {"reparam": SpectralNorm()},
         {"parallel": Zero(), "precision": BF16(), "model": Tiny()},
         {"precision": BF16(), "net": FeelsRounding},

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from colo.launch import processes
-from tests.cli_harness import PATIENCE_S, ROOT
+from tests.cli_harness import PATIENCE_S, ROOT, TINY
 
 MEETING = '''
 import os, time
@@ -85,3 +85,27 @@ finally:
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=PATIENCE_S)
     assert result.returncode == 0 and b"the cycle was freed" in result.stdout, result.stderr
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not processes.children_are_forked(), reason="nothing is captured ahead")
+def test_the_child_that_captures_ahead_may_die_and_a_refusal_names_no_child(tmp_path):
+    script = """
+import os
+from colo.cli import main
+from colo.launch import local
+
+local.capture_ahead = lambda ready: os._exit(9)
+main()
+"""
+    arguments = [
+        *TINY,
+        "mesh=2",
+        "cluster=h100",
+        "parallel.memory_gb=0.0001",
+        "logger=none",
+        f"hydra.run.dir={tmp_path}",
+    ]
+    command = [sys.executable, "-c", script, *arguments]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert result.stderr.startswith("Error: No parallel=auto plan"), result.stderr

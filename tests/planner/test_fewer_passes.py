@@ -12,7 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import colo
 from colo.job.compiling import settle_compiling
 from colo.kernels.rotary import rotate
+from colo.optim import SGD
 from colo.parallel import DDP, Zero
+from tests.gpu.stand_in import run_on_gpus
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, plan_of, start
 from tests.reference import adamw, make_batch, make_model
@@ -155,3 +157,55 @@ def test_what_a_norm_hands_to_products_is_sent_in_16_bits():
     assert set(norms("llama").values()) == {True}
     of_t5 = norms("t5")
     assert of_t5["encoder.block.0.layer.0.layer_norm"] and not of_t5["decoder.final_layer_norm"]  # which is scaled next
+
+
+class SpeltNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(8) + 0.5)
+
+    def forward(self, x):
+        return self.weight * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())
+
+
+class OddReaders(nn.Module):
+    """The loss's gradient reaches neither one norm nor one layer of a chain. So many products read another norm."""
+
+    def __init__(self, products):
+        super().__init__()
+        self.products = products
+        self.layers = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("branch", "idle", "out")})
+        self.first, self.gate, self.norm = nn.Parameter(torch.randn(6, 8)), SpeltNorm(), SpeltNorm()
+
+    def forward(self, x):
+        x = x @ self.first
+        hidden = x + x.tanh()
+        gate = self.gate(hidden).sigmoid().detach()
+        normed = self.norm(hidden)
+        gate = gate * (self.layers.idle(normed) > 0)
+        for _ in range(self.products):
+            hidden = hidden + self.layers.branch(normed) * gate / self.products
+        return self.layers.out(hidden)[:, :4]
+
+
+class InABlock(nn.Sequential):
+    def __init__(self, products):
+        super().__init__(OddReaders(products))
+
+    def forward(self, x, y):
+        return F.mse_loss(super().forward(x), y)
+
+
+def _odd_readers_match(device):
+    assert_matches(make_model(InABlock, products=2), [_rows(0), _rows(1)], SGD(weight_decay=0.1), device=device)
+
+
+def test_what_backward_skips_gets_no_gradient_through_a_residual_or_a_chain():
+    _odd_readers_match("cpu")
+    run_on_gpus(1, _odd_readers_match, "cuda")
+
+
+@pytest.mark.parametrize(("products", "narrows"), [(5, True), (6, False)])
+def test_the_gradients_of_many_readers_are_not_added_in_16_bits(products, narrows):
+    graph = plan_of(make_model(InABlock, products=products), _rows(0), precision="bf16").program.graph
+    assert [op.output.narrow for op in graph.operators if op.module == "0.norm"] == [narrows]

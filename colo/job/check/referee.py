@@ -81,7 +81,7 @@ class Referee:
             if name in plain.buffers:
                 plain.buffers[name].copy_(value)
             elif name in plain.parameters:
-                if step.number == 1 and not torch.allclose(value, plain.weight(name).to(value), rtol=1e-5, atol=1e-8):
+                if step.number == 1 and not self._starts_alike(name, value):
                     raise self._differs(step, f"{name} starts from other values")
                 plain.set_weight(name, value)
                 del missing[name]
@@ -183,6 +183,15 @@ class Referee:
                 "worst_parameter": worst,
             }
         )
+
+    def _starts_alike(self, name: str, value: Tensor) -> bool:
+        """A frozen matrix may keep only its 16 bits. It must then be the plain one's to within that rounding."""
+        expected = self._plain.weight(name).to(value)
+        dtype = self._job.setup.precision.dtype
+        if name not in self._plain.trained and dtype.itemsize == 2 and torch.equal(value, value.to(dtype).to(value)):
+            limits = torch.finfo(dtype)
+            return torch.allclose(value, expected, rtol=limits.eps / 2, atol=limits.smallest_normal * limits.eps)
+        return torch.allclose(value, expected, rtol=1e-5, atol=1e-8)
 
     def _differs(self, step: CheckedStep, what: str) -> ColoError:
         rerun = ""

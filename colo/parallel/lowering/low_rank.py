@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from colo.parallel.lowering.wiring import OperandLayouts, SegmentCall
-from colo.planner.graph import Operator, Value
+from colo.planner.capture.builder import made_by
+from colo.planner.graph import Operator
 
 
 class LowRankLayer(NamedTuple):
@@ -23,39 +24,41 @@ def low_rank_layers(layouts: OperandLayouts, call: SegmentCall) -> dict[Operator
     found = {}
     operators = set(call.segment.operators)
     for op in call.segment.operators:
-        layer = _layer_ending_in(layouts, op)
-        if layer and operators.issuperset(layer):
+        layer = _layer_ending_in(op)
+        if layer and operators.issuperset(layer) and _suits_the_node(layer) and _is_one_piece(layouts, layer):
             found.update(dict.fromkeys(layer, layer))
     return found
 
 
-def _layer_ending_in(layouts: OperandLayouts, total: Operator) -> LowRankLayer | None:
+def _layer_ending_in(total: Operator) -> LowRankLayer | None:
     if total.target != "aten.add.Tensor" or total["alpha"] != 1:
         return None
-    results = layouts.program.graph.results
-
-    def made_by(value: Any, target: str) -> Operator | None:
-        """If nothing else reads the value."""
-        is_private = isinstance(value, Value) and len(layouts.users[value]) == 1 and value not in results
-        if is_private and value.producer and value.producer.target == target and value.producer.autocasts:
-            return value.producer
-        return None
-
     base, up = made_by(total["self"], "colo.linear"), made_by(total["other"], "colo.linear")
     if not (base and up):
         return None
     down, scaling = made_by(up["x"], "colo.linear"), made_by(up["weight"], "aten.mul.Tensor")
-    if not (down and scaling and isinstance(scaling["other"], int | float)) or down["bias"] or up["bias"]:
+    if not (down and scaling and isinstance(scaling["other"], int | float)):
         return None
+    return LowRankLayer(base, down, scaling, up, total)
 
-    weights = base["weight"], down["weight"], scaling["self"]
-    if any(weight.kind != "weight" for weight in weights) or base["weight"].requires_grad or base["x"].kind == "weight":
-        return None
-    if any(op["transposed"] for op in (base, down, up)) or base.output.shape != up.output.shape:
-        return None
+
+def _suits_the_node(layer: LowRankLayer) -> bool:
+    base, down, scaling, up, _ = layer
+    has_own_weights = all(weight.kind == "weight" for weight in (base["weight"], down["weight"], scaling["self"]))
+    has_frozen_base = not base["weight"].requires_grad
+    has_plain_factors = not (down["bias"] or up["bias"]) and up.output.shape == base.output.shape
+    is_usual_form = all(op.autocasts and not op["transposed"] for op in (base, down, up)) and base["x"].kind != "weight"
+    return has_own_weights and has_frozen_base and has_plain_factors and is_usual_form
+
+
+def _is_one_piece(layouts: OperandLayouts, layer: LowRankLayer) -> bool:
+    """Whether nothing else reads what passes between its operators, and none of that is converted on the way."""
+    base, down, scaling, up, total = layer
+    results = layouts.program.graph.results
+    for op in (base, down, scaling, up):
+        if len(layouts.users[op.output]) > 1 or op.output in results:
+            return False
     x, base_weight, *_ = layouts.inputs(base)
     down_x, down_weight = layouts.inputs(down)
     inside = [base_weight, down_weight, *layouts.inputs(scaling), *layouts.inputs(up), *layouts.inputs(total)]
-    if x != down_x or any(map(layouts.is_converted, inside)):
-        return None
-    return LowRankLayer(base, down, scaling, up, total)
+    return x == down_x and not any(map(layouts.is_converted, inside))

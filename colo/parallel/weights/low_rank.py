@@ -45,12 +45,12 @@ def adapted_linear(
     rows = as_rows(cast)
     thin = _scaled_product(rows, fetcher.value(layer.down, dtype).T, layer.scale)
     anchors = fetcher.register_use(layer.down), fetcher.register_use(layer.up)
-    result, next_link = _AdaptedLinear.apply(*anchors, link, bias, _Kept(x, cast, thin), fetcher, layer, is_last)
+    result, link_after = _AdaptedLinear.apply(*anchors, link, bias, _Kept(x, cast, thin), fetcher, layer, is_last)
     # After the node has saved its input, for the reason that `layers.chained_linear` gives.
     result_rows = as_rows(result.detach())
     pool.product(rows, fetcher.value(layer.base, dtype).T, None if bias is None else bias.detach(), out=result_rows)
     result_rows.addmm_(thin, fetcher.value(layer.up, dtype).T)
-    return result, next_link
+    return result, link_after
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
@@ -77,7 +77,10 @@ class _AdaptedLinear(torch.autograd.Function):
         ctx.layer = layer
         ctx.fp32_x_grad = x.is_cuda and x.dtype is torch.float32
         ctx.remake, sources = hints.sources_of(x)
-        ctx.save_for_backward(thin, *(sources or [cast]) if down_anchor is not None else ())
+        if down_anchor is None:  # only that factor's gradient needs x
+            ctx.save_for_backward(thin)
+        else:
+            ctx.save_for_backward(thin, *sources or [cast])
         result = pool.empty((*x.shape[:-1], layer.base.used_shape[0]), cast)
         if is_last or not ctx.needs_input_grad[2]:
             return result, None
@@ -89,6 +92,7 @@ class _AdaptedLinear(torch.autograd.Function):
             return None, None, later_terms, *[None] * 5
         fetcher: Fetcher = ctx.fetcher
         layer: Adapted = ctx.layer
+        fetcher.refuse_autograd_in_forward()
         needs_down_grad, needs_up_grad, needs_x_grad, needs_bias_grad = ctx.needs_input_grad[:4]
         remake = ctx.remake
         thin, *sources = ctx.saved_tensors

@@ -9,19 +9,19 @@ from colo.planner.handlers import handler_for
 from colo.planner.handlers.pointwise import PointwiseHandler
 
 
-def report_beside_loss(graph: Graph) -> None:
-    """Keep the outputs other than the loss out of backward, as they are on one device.
+def keep_out_of_backward(graph: Graph) -> None:
+    """Detach what the loss's gradient does not reach: the other outputs, and what is only compared or detached.
 
-    A pipeline would otherwise send zeros back for them, and a weight that only they use would decay.
+    Backward would otherwise come to it with zeros, from a pipeline's next stage or through a fused operator, and a
+    weight that only it uses would decay.
     """
-    if len(graph.outputs) == 1:
-        return
     build = Builder()
     for name, value in graph.outputs.items():
         if value.kind == "weight":  # which reaches a stage only as some operator's input
             graph.outputs[name] = _alias(build, value)
     graph.operators += build.operators
-    trained = set(graph.needed_for([graph.outputs["loss"], *graph.updates.values()]))
+    roots = [graph.outputs["loss"], *graph.updates.values()]
+    trained = set(graph.needed_for(roots, stop=lambda value: not value.requires_grad))
 
     def rule(build: Rewriter, operator: Operator) -> None:
         if operator in trained or not any(output.requires_grad for output in operator.outputs):

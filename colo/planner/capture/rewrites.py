@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from colo.planner.capture import experts, fusions, sinks
@@ -16,6 +17,9 @@ from colo.planner.capture.rewriter import Rewriter, last_dim_range, rewrite
 from colo.planner.graph import Graph, Operator, Value, substitute
 from colo.planner.handlers import handler_for
 from colo.planner.handlers.base import rounds_its_operands
+
+# Their gradients are added up in 16 bits too, which loses more with each. LoRA on a query, key and value makes six.
+_MOST_NARROW_READERS = 6
 
 
 def tidy(graph: Graph) -> Graph:
@@ -83,25 +87,22 @@ def _narrow_for_products(graph: Graph) -> None:
     users = graph.users()
     results = set(graph.results)
 
-    def products_of(value: Value) -> list[Operator] | None:
-        """Those that read it or a view of it. None if anything else does."""
-        products = []
+    def readers_of(value: Value) -> Iterator[Operator | None]:
+        """Those of it and of its views. None stands for the graph's caller."""
+        if value in results:
+            yield None
         for user in users[value]:
-            if handler_for(user).is_view(user):
-                of_views = [products_of(view) for view in user.outputs]
-                if None in of_views:
-                    return None
-                products += [product for of_view in of_views for product in of_view or ()]
-            elif rounds_its_operands(user):
-                products.append(user)
-            else:
-                return None
-        return None if value in results else products
+            if not handler_for(user).is_view(user):
+                yield user
+                continue
+            for view in user.outputs:
+                yield from readers_of(view)
 
     for operator in graph.operators:
-        if operator.target in NARROWING and operator.autocasts and (products := products_of(operator.output)):
-            # Their gradients are added in 16 bits too. An encoder's result, which every block reads, has too many.
-            operator.arguments["narrows"] = len({product.block for product in products}) == 1
+        if operator.target in NARROWING and operator.autocasts:
+            readers = list(readers_of(operator.output))
+            are_products = all(reader and rounds_its_operands(reader) for reader in readers)
+            operator.arguments["narrows"] = are_products and len(readers) <= _MOST_NARROW_READERS
 
 
 def _share_fixed_values(graph: Graph) -> None:
