@@ -186,7 +186,7 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
     sides = {}
     for side in benchmark_sides(arguments.before, scratch):
         sides[side] = benchmark_step(side, machine, scratch, logs, 0.35 * budget)
-    test_workers = min(max(cores // 4, 1), 4)
+    test_workers = min(max(cores // 3, 1), 5)
     tests = tests_step(test_workers, scratch, logs, budget)
     checks = layout_steps(machine, scratch, logs, 0.25 * budget)
 

@@ -19,6 +19,7 @@ from colo.engine.programs import LoweredWork, Programs
 from colo.engine.tracing import Wanted
 from colo.kernels import attention
 from colo.parallel.weights.weight import ShardedModel
+from colo.pipeline import batches
 from colo.pipeline.micro_batches import BatchSplit, GlobalBatch, split_batch
 from colo.pipeline.objective import Objective
 from colo.pipeline.runner import MicroBatchWork, Runner, Stage, WholeModel
@@ -66,6 +67,7 @@ class Passes:
         self._loss_scale = loss_scale
         self._compiles = compiles
         self.timeline: Timeline | None = None  # of a pipeline's latest training step
+        self._latest_shapes: dict[Purpose, Any] = {}
 
     def split_batch(self, counts: np.ndarray, training: bool) -> BatchSplit:
         """Divide the rows between data ranks and micro-batches. ``counts`` has each row's number of targets."""
@@ -99,7 +101,7 @@ class Passes:
         runner = self._runner(self._inputs_and_stages(batch, split, purpose), shares, purpose, seed)
         if self._plan.pipeline and purpose is Purpose.TRAINING:
             self.timeline = runner.timeline
-        with self._on_device(), watching or nullcontext():
+        with self._on_device(self._repeats_its_shapes(batch, split, purpose)), watching or nullcontext():
             return runner.run(purpose.has_backward)
 
     def lowered(self, batch: GlobalBatch, split: BatchSplit, wanted: Wanted) -> list[LoweredWork] | None:
@@ -118,7 +120,7 @@ class Passes:
 
     def _outputs(self, found: Sequence[tuple[Any, Mapping[int, Stage]]], seed: tuple[int, int]) -> list[Any]:
         runner = self._runner(found, [1.0] * len(found), Purpose.EVALUATION, seed)
-        with self._on_device():
+        with self._on_device(shapes_repeat=False):
             return runner.outputs()
 
     def _runner(
@@ -167,8 +169,17 @@ class Passes:
             return Timetable.one_micro_batch(plan.positions, plan.stage_count)
         return Timetable.forward_only(plan.positions, plan.stage_count, micro_batches)
 
+    def _repeats_its_shapes(self, batch: GlobalBatch, split: BatchSplit, purpose: Purpose) -> bool:
+        """Whether the batch is shaped as the last one for this purpose. The first of training is taken to be."""
+        if self._device.type != "cuda":
+            return False
+        shapes = [tensor.shape for tensor in batches.tensors_in(batch.outline(max(split.sizes)))]
+        latest = self._latest_shapes.get(purpose, shapes if purpose is Purpose.TRAINING else None)
+        self._latest_shapes[purpose] = shapes
+        return shapes == latest
+
     @contextmanager
-    def _on_device(self) -> Iterator[None]:
+    def _on_device(self, shapes_repeat: bool) -> Iterator[None]:
         """The process-wide settings that the passes need, undone afterwards."""
         on_gpu = self._device.type == "cuda"
         with ExitStack() as stack:
@@ -177,6 +188,8 @@ class Passes:
             if on_gpu:
                 stack.enter_context(compat.exact_convolutions())
                 stack.enter_context(attention.in_model_code())
+            if on_gpu and not shapes_repeat:
+                stack.enter_context(attention.without_cudnn())
             yield
 
 

@@ -112,11 +112,35 @@ def fused_attention(
 def in_model_code() -> Iterator[None]:
     """Let a model's own calls of F.scaled_dot_product_attention go through `fused_attention` for a while."""
     original = F.scaled_dot_product_attention
-    F.scaled_dot_product_attention = functools.partial(fused_attention, original)
+    F.scaled_dot_product_attention = _standing_in_for(original)
     try:
         yield
     finally:
         F.scaled_dot_product_attention = original
+
+
+@functools.cache
+def _standing_in_for(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A named function, and the same one at each step: torch.compile asks for its name, and guards on its identity."""
+    torch.overrides.get_overridable_functions()  # torch makes this list once, and it should have the original
+
+    def scaled_dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
+        return fused_attention(original, *args, **kwargs)
+
+    return scaled_dot_product_attention
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """For shapes that may not come again. cuDNN's attention is the fastest, but takes 0.1 s to plan for each shape."""
+    switches = torch.backends.cuda
+    was_enabled = switches.cudnn_sdp_enabled()
+    if switches.mem_efficient_sdp_enabled():  # or the caller has left no other kernel that takes a mask
+        switches.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        switches.enable_cudnn_sdp(was_enabled)
 
 
 def _suits_flash(query: Tensor, value: Tensor, mask: Tensor | None) -> bool:

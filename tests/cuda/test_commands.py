@@ -48,8 +48,9 @@ def test_a_run_lowers_its_loss_and_exports(options, tmp_path):
 def test_a_run_on_two_ranks_resumes_on_one_and_ends_as_an_unbroken_one_on_the_cpu(tmp_path):
     steady = *ON_A_GPU, "lr_schedule=constant", "optim=sgd"
     run_on_two_ranks(*steady, "parallel=zero", f"hydra.run.dir={tmp_path / 'first'}")
+    on_one_rank = "mesh=1", "parallel=ddp", "train.steps=4"
     for name, option in (("resumed", f"resume={tmp_path / 'first'}"), ("unbroken", "device=cpu")):
-        result = run_cli(*steady, option, "parallel=ddp", "train.steps=4", f"hydra.run.dir={tmp_path / name}")
+        result = run_cli(*steady, option, *on_one_rank, f"hydra.run.dir={tmp_path / name}")
         assert result.returncode == 0, result.output
     resumed, unbroken = (summary_of(tmp_path / name)["val_loss"] for name in ("resumed", "unbroken"))
     assert resumed == pytest.approx(unbroken, rel=1e-5)

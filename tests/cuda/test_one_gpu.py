@@ -24,7 +24,6 @@ pytestmark = needs_a_gpu
     [
         {"parallel": "ddp", "micro_batches": 2},
         {"parallel": "auto", "recompute": True},
-        {"parallel": "auto", "compile": True},
         {"parallel": "zero", "offload": "host"},
         {"parallel": "zero", "offload": "disk"},
     ],

@@ -11,7 +11,7 @@ from colo.optim import SGD, AdamW
 from colo.planner import Cluster
 from tests.benchmarks.test_dry_run import apart
 from tests.gpu.stand_in import run_on_gpus
-from tests.parity import CLUSTER, assert_matches
+from tests.parity import CLUSTER, assert_matches, start
 from tests.reference import make_batch, make_model
 
 GPUS = Cluster(
@@ -117,3 +117,25 @@ def _compiled_form():
 
 def test_the_operators_of_a_compiled_block_run_on_the_device():
     run_on_gpus(2, _compiled_form)
+
+
+class NotingCudnn(nn.Linear):
+    def forward(self, x):
+        if x.is_cuda:
+            self.notes.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return super().forward(x).square().mean()
+
+
+def _cudnn_at_lengths(lengths):
+    model = NotingCudnn(2, 2)
+    model.notes = []
+    engine = start(model, {"x": torch.ones(2, lengths[0], 2)}, SGD(), parallel="ddp", device="cuda")
+    model.notes = notes = []
+    for length in lengths:
+        engine.step({"x": torch.ones(2, length, 2)})
+    engine.predict({"x": torch.ones(2, lengths[-1], 2)})
+    return notes, torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_cudnns_attention_which_plans_for_each_shape_is_kept_for_shapes_that_repeat():
+    assert run_on_gpus(1, _cudnn_at_lengths, [3, 3, 4, 5, 5]) == [([True, True, False, False, True, False], True)]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from colo.kernels import attention
 from colo.pipeline import OneFOneB, ZeroBubble
 from colo.pipeline.runner import Runner
 from colo.tensor import REPLICATED, Shard
@@ -168,3 +169,21 @@ def _deferred_products():
 def test_zero_bubble_puts_off_the_weight_gradients_of_compiled_blocks():
     for products in run_on_ranks(2, _deferred_products):
         assert products == [2] * 8
+
+
+def _compilations_with_a_gpus_attention(parallel):
+    model, batch = make_model("llama", num_hidden_layers=1), make_batch("llama")
+    counts = []
+    with counted() as counter:
+        engine = start(model, batch, parallel=parallel, compile=True)
+        for _ in range(3):
+            with attention.in_model_code():
+                assert F.scaled_dot_product_attention.__name__  # which a process's first compilation asks for
+                engine.step(batch)
+            counts.append(counter.frame_count)
+    return counts
+
+
+@pytest.mark.parametrize("parallel", ["auto", "ddp"])
+def test_the_function_that_stands_in_for_attention_on_a_gpu_compiles_once_into_one_graph(parallel):
+    assert _compilations_with_a_gpus_attention(parallel) == [1, 1, 1]
