@@ -23,6 +23,8 @@ from benchmarks.gpu_check_steps import Machine, Step
 
 BUDGET_S = 460  # which leaves time, within 8 minutes, to end a step that hangs and to write the report
 _MOST_GPUS = 8
+_MOST_TEST_WORKERS = 8
+_BYTES_FOR_A_TEST_WORKER = 5 * 2**30  # it keeps several ranks alive, each with a CUDA context
 # Just large enough that mode=check streams the plain model through the GPU, as it does for a real one.
 _LARGE_MODEL = "mesh=1 parallel=ddp model.hidden_size=2048 model.heads=16 model.layers=5"
 _DESCRIBE_GPUS = """
@@ -92,9 +94,14 @@ def benchmark_step(side: str, machine: Machine, scratch: Path, logs: Path, limit
     return Step(f"benchmark: {side}", command, limit_s, logs / f"benchmark-{side}.log")
 
 
+def workers_for_tests(machine: Machine, cores: int) -> int:
+    """As many as the cores and the GPU's memory allow: one alone would need about 10 minutes."""
+    return max(1, min(cores // 2, machine.memory_bytes // _BYTES_FOR_A_TEST_WORKER, _MOST_TEST_WORKERS))
+
+
 def tests_step(workers: int, scratch: Path, logs: Path, limit_s: float) -> Step:
     command = [sys.executable, "-m", "pytest", "tests/cuda", "-v", "--tb=short", "-p", "no:cacheprovider"]
-    command += ["-p", "xdist.plugin", "-n", str(workers), "--dist=loadfile", f"--junitxml={scratch / 'tests.xml'}"]
+    command += ["-p", "xdist.plugin", "-n", str(workers), "--dist=worksteal", f"--junitxml={scratch / 'tests.xml'}"]
     return Step("tests/cuda", [*command, f"--basetemp={scratch / 'tests'}"], limit_s, logs / "tests.log")
 
 
@@ -186,8 +193,7 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
     sides = {}
     for side in benchmark_sides(arguments.before, scratch):
         sides[side] = benchmark_step(side, machine, scratch, logs, 0.35 * budget)
-    test_workers = min(max(cores // 3, 1), 5)
-    tests = tests_step(test_workers, scratch, logs, budget)
+    tests = tests_step(workers_for_tests(machine, cores), scratch, logs, budget)
     checks = layout_steps(machine, scratch, logs, 0.25 * budget)
 
     environment = step_environment(scratch, scratch / "site")
