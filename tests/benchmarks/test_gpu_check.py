@@ -14,7 +14,7 @@ import pytest
 
 from benchmarks import gpu_check, gpu_check_wheels
 from benchmarks.gpu_check_speed import Workload, sized_for
-from benchmarks.gpu_check_steps import Step
+from benchmarks.gpu_check_steps import Machine, Step
 from colo import Setup
 from colo.models.skeleton import Blueprint
 from tests.cli_harness import wait_for
@@ -136,3 +136,11 @@ def test_the_benchmarks_model_is_sized_to_the_gpu():
     model = Blueprint(AutoModelForCausalLM, large.config(), False, 0).build()
     assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(large.parameters, rel=1e-3)
     assert large.parameters == pytest.approx(1e9, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("cores", "gib", "workers"), [(1, 80, 1), (8, 80, 4), (192, 80, 8), (64, 16, 3), (64, 4, 1)], ids=str
+)
+def test_the_tests_get_as_many_workers_as_the_cores_and_the_gpus_memory_allow(cores, gib, workers):
+    machine = Machine("cuda", 1, "bf16", gib * GIB, "")
+    assert gpu_check.workers_for_tests(machine, cores) == workers
