@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.cli_harness import run_cli, start_cli, wait_for
+from tests.grids import exhaustive
 from tests.job import jobs
 from tests.job.jobs import cli_args, metrics, saved_names, summary_of
 
@@ -47,7 +48,7 @@ def test_a_full_disk_is_reported_with_its_file_and_leaves_the_checkpoint_before_
     assert_finishes_as_if_unbroken(args, tmp_path / "run", 2, 6)
 
 
-@pytest.mark.parametrize(("how", "mesh"), [("sigterm", 1), ("ctrl-c", 2), ("sigterm to one rank", 2)])
+@pytest.mark.parametrize(("how", "mesh"), [exhaustive("sigterm", 1), ("ctrl-c", 2), ("sigterm to one rank", 2)])
 def test_a_signal_saves_and_then_exits(tmp_path, how, mesh):
     args, folder = cli_args(tmp_path, f"mesh={mesh}", "train.steps=30", "checkpoint.every=0"), tmp_path / "run"
     with start_cli(*args, cwd=tmp_path, env={"TROUBLE": "slow 2"}) as run:

@@ -21,6 +21,7 @@ from colo.tasks.preview import show_corpus
 from colo.tasks.streaming import BlockEncoder
 from tests.data.helpers import END, WORDS, epoch, load, save_tokenizer, write_jsonl
 from tests.data.training import LAYOUTS, assert_resumes_on_other_meshes, assert_trains_as_plainly, unpadded_rows
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.job import jobs
 
@@ -163,7 +164,7 @@ def test_training_on_a_stream_matches_a_plain_loop(tmp_path):
     assert_trains_as_plainly(tmp_path / "run", data, rows + rows[:6], val_rows, LAYOUTS["tp"])
 
 
-@pytest.mark.parametrize("mixed", [False, True], ids=["alone", "in a mixture"])
+@pytest.mark.parametrize("mixed", [exhaustive(False), True], ids=["alone", "in a mixture"])
 def test_a_stream_that_stops_twice_sees_the_rows_of_an_unbroken_run(tmp_path, mixed):
     path = jobs.write_rows(tmp_path / "ids.jsonl", IDS)
     source = {"path": path}

@@ -173,7 +173,7 @@ def _hugging_face_model(name, settings):
     ("name", "settings"),
     [
         ("llama", {"parallel": "zero"}),
-        ("llama", {"parallel": "tp"}),
+        exhaustive("llama", {"parallel": "tp"}),
         exhaustive("gpt2", {"parallel": "ddp", "pipeline": "gpipe", "micro_batches": 2}),
         ("t5", {"parallel": "fsdp"}),
         ("bert", {"parallel": "ddp"}),

@@ -154,7 +154,7 @@ def _ids(value):
     [
         exhaustive("a sliding window", {"parallel": "ddp"}),
         exhaustive("a sliding window", {"parallel": "zero", "recompute": True}),
-        ("a sliding window", {"parallel": "tp"}),
+        exhaustive("a sliding window", {"parallel": "tp"}),
         ("a sliding window", {"parallel": "cp"}),
         exhaustive("a sliding window", {"parallel": "tp", "compile": True}),
         ("a sliding window", {"pipeline": "1f1b", "micro_batches": 2}),

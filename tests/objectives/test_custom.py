@@ -16,6 +16,7 @@ from colo.job import get_ready
 from colo.tasks import CustomTask
 from examples import contrastive
 from tests.cli_harness import ROOT, run_cli, start_cli, wait_for
+from tests.grids import exhaustive
 from tests.job.jobs import exported, metrics, run, summary_of
 from tests.objectives import own
 from tests.objectives.runs import RATE, ROWS, job_for
@@ -181,7 +182,7 @@ def test_a_hugging_face_model_takes_a_custom_task_whose_targets_are_tokens(tmp_p
     close(*runs, "weights")
 
 
-@pytest.mark.parametrize("name", ["regression", "diffusion", "contrastive"])
+@pytest.mark.parametrize("name", ["regression", exhaustive("diffusion"), exhaustive("contrastive")])
 def test_an_example_learns_by_the_command_in_its_docstring(tmp_path, name):
     line = re.search(r"^python train.py (.*?)\n(\n|\"\"\")", (ROOT / f"examples/{name}.py").read_text(), re.S | re.M)[1]
     arguments = shlex.split(line.replace("\\\n", " "))

@@ -130,8 +130,9 @@ def plain_distillation(student, teacher, batch, temperature):
 @pytest.mark.parametrize(
     ("layout", "kind"),
     [
-        *((layout, "llama") for layout in ("ddp", "zero", "tp", "pipeline")),
+        *((layout, "llama") for layout in ("ddp", "zero", "tp")),
         ("zero", "scaled"),
+        exhaustive("pipeline", "llama"),
         exhaustive("tp", "scaled"),
         exhaustive("tp", "biased"),
         exhaustive("fsdp", "llama"),
@@ -221,7 +222,9 @@ class OwnModel(torch.nn.Module):
         return {"logits": self.out(self.embed(input_ids).cumsum(1).tanh())[:, :-1]}
 
 
-@pytest.mark.parametrize("model", [Tiny(layers=2, hidden_size=16, heads=2), Custom(OwnModel)], ids=["tiny", "own"])
+@pytest.mark.parametrize(
+    "model", [exhaustive(Tiny(layers=2, hidden_size=16, heads=2)), Custom(OwnModel)], ids=["tiny", "own"]
+)
 def test_the_reference_is_in_no_checkpoint_or_export_and_is_the_start_again_after_a_resume(tmp_path, model):
     data = dataclasses.replace(data_of(tmp_path, make_pairs(chat=True)), val_fraction=0.25)
 

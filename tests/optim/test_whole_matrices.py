@@ -15,6 +15,7 @@ from colo.optim import Constant, Muon
 from colo.optim.stock import OptimizerClass
 from colo.parallel.updates.exchange import Parcel, assign_owners
 from tests.gpu.stand_in import run_on_gpus
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.job import jobs
 from tests.parity import assert_matches, close, start
@@ -179,7 +180,7 @@ def _matches(kind, layout):
     assert engine.differences == []
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=ids)
+@pytest.mark.parametrize("layout", [exhaustive(each) if each["mesh"] == "2x2" else each for each in LAYOUTS], ids=ids)
 def test_any_optimizer_that_needs_whole_weights_matches_one_process(layout):
     for kind in (torch.optim.Adafactor, Lamb):
         on_ranks(layout, _matches, kind)

@@ -14,7 +14,7 @@ import colo
 from colo.comm import collectives
 from colo.parallel import DiskOffload, Zero
 from colo.parallel.weights.prefetch import Prefetcher
-from tests.grids import pairs
+from tests.grids import exhaustive, pairs
 from tests.harness import run_on_ranks
 from tests.parity import assert_matches, check, close, start
 from tests.reference import adamw, loss_of, make_batch, make_model, sgd
@@ -29,11 +29,11 @@ def test_tied_llama_with_unequal_targets_and_uneven_batches_matches_one_process(
     check("llama", mesh, shapes=[(8, 16), (7, 17), (2, 5)], parallel=parallel, micro_batches=3, evaluate=(7, 5))
 
 
+@pytest.mark.parametrize("name", ["llama", exhaustive("gpt2"), "awkward"])
 @pytest.mark.parametrize(("mesh", "offload"), pairs(MESHES, ["host", "disk", "none"]))
-def test_zero_and_offload_match_one_process(mesh, offload):
+def test_zero_and_offload_match_one_process(mesh, offload, name):
     settings = {"parallel": Zero(bucket_mb=0.01), "offload": offload, "recompute": offload == "host"}
-    for name in ("llama", "gpt2", "awkward"):
-        check(name, mesh, shapes=[(8, 9), (7, 9)], evaluate=(1, 5), **settings)
+    check(name, mesh, shapes=[(8, 9), (7, 9)], evaluate=(1, 5), **settings)
 
 
 @pytest.mark.parametrize("parallel", STRATEGIES)

@@ -48,7 +48,7 @@ def test_every_schedule_matches_one_process_with_tensor_and_data_parallelism():
     [
         ("awkward", {"parallel": "zero", "pipeline": "zero_bubble", "recompute": True}),
         exhaustive("awkward", {"parallel": "ddp", "pipeline": "interleaved", "offload": "disk"}),
-        ("t5", {"parallel": "auto", "pipeline": "1f1b", "recompute": True}),
+        exhaustive("t5", {"parallel": "auto", "pipeline": "1f1b", "recompute": True}),
     ],
 )
 def test_pipelines_compose_with_the_other_axes_and_evaluate(name, settings):

@@ -140,7 +140,7 @@ def _lora_matches(model, **settings):
 
 @pytest.mark.parametrize(
     ("family", "lora"),
-    [("gpt_oss", False), ("mixtral", True), exhaustive("gpt_oss", True), exhaustive("mixtral", False)],
+    [("gpt_oss", False), exhaustive("mixtral", True), exhaustive("gpt_oss", True), exhaustive("mixtral", False)],
 )
 def test_every_strategy_of_the_experts_matches(family, lora):
     names = run_on_ranks(4, _under_each_strategy, family, lora)[0]

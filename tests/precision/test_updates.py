@@ -8,6 +8,7 @@ from torch import nn
 import colo
 from colo.precision import BF16, BF16Master
 from colo.precision.stores import Memory, SplitStore
+from tests.grids import exhaustive
 from tests.harness import run_on_ranks
 from tests.parity import start
 from tests.reference import adamw, make_batch, make_model, sgd, train_plainly
@@ -154,7 +155,9 @@ def _close_to_fp32(name, settings):
         ("gpt2", {"parallel": "zero", "precision": BF16Master(native=False), "offload": "disk", "recompute": True}),
         ("llama", {"parallel": "zero", "precision": BF16(native=True)}),
         ("gpt2", {"parallel": "tp", "precision": BF16(native=False)}),
-        ("llama", {"parallel": "tp", "precision": BF16(native=True), "pipeline": "zero_bubble", "mesh": "2x2"}),
+        exhaustive(
+            "llama", {"parallel": "tp", "precision": BF16(native=True), "pipeline": "zero_bubble", "mesh": "2x2"}
+        ),
     ],
 )
 def test_bf16_gradients_are_close_to_fp32_and_loaded_weights_keep_their_low_bits(name, settings):
