@@ -33,10 +33,11 @@ found = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.d
 gpus = [{"name": gpu.name, "bytes": gpu.total_memory, "major": gpu.major} for gpu in found]
 print(json.dumps({"gpus": gpus, "torch": torch.__version__}))
 """
+# With alter_sys the benchmark becomes the main module, where ranks that are spawned look for its functions.
 _WITH_ANOTHER_PACKAGE = """
 import runpy, sys
 sys.path.insert(0, {folder!r})
-runpy.run_module("benchmarks.gpu_check_speed", run_name="__main__")
+runpy.run_module("benchmarks.gpu_check_speed", run_name="__main__", alter_sys=True)
 """
 
 

@@ -76,7 +76,9 @@ def test_the_report_has_the_ratios_and_any_failure_sets_the_status(
 def test_an_earlier_checkout_is_run_in_place_of_this_ones_package(main, tmp_path, capsys, monkeypatch):
     assert main("--cpu=1", f"--before={tmp_path}") == 2 and "has no package colo/" in capsys.readouterr().err
     (tmp_path / "colo").mkdir()
-    (tmp_path / "colo" / "__init__.py").write_text("raise SystemExit('the earlier package')")
+    # A spawned rank imports the main module again, by this name.
+    earlier = "import __main__; raise SystemExit(f'the earlier package, under {__main__.__spec__.name}')"
+    (tmp_path / "colo" / "__init__.py").write_text(earlier)
     assert main("--cpu=1", f"--before={tmp_path}", benchmark=benchmark([10.0, 8.0])) == 0
     assert "| colo before | 0.3000 | 1 | 11.00 | 1,003 |" in (tmp_path / "report.md").read_text()
 
@@ -86,7 +88,7 @@ def test_an_earlier_checkout_is_run_in_place_of_this_ones_package(main, tmp_path
         "before", gpu_check.Machine("cpu", 1, "bf16", 0, ""), tmp_path, tmp_path, limit_s=60
     )
     step.run(dict(os.environ), time.monotonic() + 60, threading.Event())
-    assert step.last_lines() == "the earlier package"
+    assert step.last_lines() == "the earlier package, under benchmarks.gpu_check_speed"
 
 
 def test_a_step_that_hangs_fails_and_leaves_no_process(tmp_path):
